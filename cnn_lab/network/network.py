@@ -1,0 +1,90 @@
+"""The declared network: pixels in, logits out."""
+
+import math
+
+import psutil
+import torch
+from torch import Tensor, nn
+
+from cnn_lab.errors import UserError
+from cnn_lab.network.chains import Chain
+from cnn_lab.network.layers import BYTES_PER_PARAMETER, Block
+from cnn_lab.settings.model import ModelSettings
+
+
+class Normalize(nn.Module):
+    """The one preprocessing step: (batch, height, width, 3) in 0–255 becomes a feature map."""
+
+    mean: Tensor
+    std: Tensor
+
+    def __init__(self, mode: str) -> None:
+        super().__init__()
+        self.mode = mode
+        self.register_buffer("mean", torch.zeros(3))
+        self.register_buffer("std", torch.full((3,), 255.0))
+
+    def fit(self, images: Tensor) -> None:
+        if self.mode == "dataset":
+            std, mean = torch.std_mean(images.float(), dim=(0, 1, 2), correction=0)
+            self.mean.copy_(mean)
+            self.std.copy_(std.clamp(min=1))
+
+    def forward(self, images: Tensor) -> Tensor:
+        x = images.to(self.mean.dtype)
+        if self.mode == "per_image":
+            x = x - x.mean((1, 2, 3), keepdim=True)
+            std = x.square().mean((1, 2, 3), keepdim=True).sqrt()
+            x = x / std.clamp(min=math.prod(x.shape[1:]) ** -0.5)
+        else:
+            x = (x - self.mean) / self.std
+        return x.permute(0, 3, 1, 2)
+
+
+class Network(nn.Module):
+    """Built with its weights unset: call `initialise`, or load stored ones."""
+
+    def __init__(self, settings: ModelSettings, classes: int) -> None:
+        super().__init__()
+        self.image_size = settings.image_size
+        self.normalize = Normalize(settings.normalize)
+        *body, last = settings.blocks
+        self.blocks = Chain(
+            [*body, last.model_copy(update={"units": classes})],
+            (3, self.image_size, self.image_size),
+        )
+        self.check_memory(batch_size=1)
+        for block in self.named_blocks().values():
+            if block.lr_scale == 0:
+                block.requires_grad_(False)
+
+    def named_blocks(self) -> dict[str, Block]:
+        """Every block in the order of the list, nested ones after their parent."""
+        return {block.name: block for block in self.modules() if isinstance(block, Block)}
+
+    def leaves(self) -> dict[str, Block]:
+        """The blocks that hold no others; each parameter belongs to exactly one."""
+        blocks = self.named_blocks().items()
+        return {name: block for name, block in blocks if block.kind not in ("residual", "repeat")}
+
+    def initialise(self, images: Tensor) -> None:
+        """Set the starting weights; what depends on the data is measured on `images`."""
+        self.normalize.fit(images)
+        for block in self.leaves().values():
+            block.initialise()
+
+    def check_memory(self, batch_size: int) -> None:
+        weights = sum(p.numel() for p in self.parameters()) * BYTES_PER_PARAMETER
+        values = 3 * self.image_size**2 + sum(
+            math.prod(b.out_shape) for b in self.leaves().values()
+        )
+        needed, present = weights + 4 * values * batch_size, psutil.virtual_memory().total
+        if needed > present:
+            raise UserError(
+                f"The model needs at least {needed / 1e9:,.0f} GB, and this machine has "
+                f"{present / 1e9:,.0f} GB. Lower data.batch_size or model.image_size, or narrow "
+                "model.blocks."
+            )
+
+    def forward(self, images: Tensor) -> Tensor:
+        return self.blocks(self.normalize(images))

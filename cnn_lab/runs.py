@@ -1,0 +1,242 @@
+"""The run folder's format. Reading one executes nothing from it."""
+
+import csv
+import io
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, Literal, NamedTuple
+
+import filelock
+import yaml
+from pydantic import BaseModel, Field, ValidationError
+
+from cnn_lab.errors import UserError
+from cnn_lab.settings import Settings
+from cnn_lab.settings.validation import imported_code, validate
+from cnn_lab.storage import from_cell, to_cell, write_text
+
+FORMAT = 1
+
+SplitName = Literal["train", "val", "test"]
+Status = Literal["running", "finished", "interrupted", "diverged", "pruned", "failed"]
+Verdict = Literal["healthy", "warning", "broken"]
+Scores = dict[str, float | None]
+"""`loss`, and `accuracy` or `map` and `f1`, in percent. None stands for a non-finite value."""
+
+METRICS_COLUMNS = ("step", "epoch", "learning_rate", "train/loss", "train/{}", "val/loss", "val/{}")
+LABEL_SEPARATOR = "|"
+
+
+class SplitRow(NamedTuple):
+    path: str
+    labels: tuple[str, ...]
+    split: SplitName
+
+
+class Skipped(BaseModel):
+    path: str
+    reason: str
+
+
+class Finding(BaseModel):
+    kind: Literal[
+        "dead_units",
+        "vanishing_weights",
+        "vanishing_gradients",
+        "diverged",
+        "not_learning",
+        "overfitting",
+    ]
+    block: str | None
+    evidence: str
+    fix: str
+    """Overrides to try, as typed on the command line."""
+    serious: bool
+
+
+class Health(BaseModel):
+    verdict: Verdict = "healthy"
+    findings: list[Finding] = Field(default_factory=list)
+
+
+class Environment(BaseModel):
+    versions: dict[str, str]
+    hardware: str
+    threads: int
+    precision: Literal["fp32", "bf16"]
+
+
+class Resume(BaseModel):
+    step: int
+    overrides: list[str]
+
+
+class Result(BaseModel):
+    format: int = FORMAT
+    status: Status = "running"
+    reason: str | None = None
+    """Why the run ended before its limit."""
+    steps: int = 0
+    epochs: int = 0
+    best_epoch: int | None = None
+    metric: Literal["accuracy", "map"] = "accuracy"
+    classes: list[str] = Field(default_factory=list)
+    counts: dict[SplitName, int] = Field(default_factory=dict)
+    skipped: list[Skipped] = Field(default_factory=list)
+    val: Scores | None = None
+    test: Scores | None = None
+    seconds: float = 0.0
+    images_per_second: float = 0.0
+    health: Health = Field(default_factory=Health)
+    environment: Environment | None = None
+    resumes: list[Resume] = Field(default_factory=list)
+
+
+class Distribution(BaseModel):
+    rms: float | None
+    """None where some value is not finite."""
+    percentiles: list[float]
+    """The 0th, 7th, 16th, 31st, 50th, 69th, 84th, 93rd and 100th of the finite values."""
+
+
+class BlockMeasurement(BaseModel):
+    sparsity: float
+    """The share of outputs that are zero."""
+    dead: float | None = None
+    """After a ReLU, the share of units or channels that were zero for every probe image."""
+    activations: Distribution
+    weights: Distribution | None = None
+    biases: Distribution | None = None
+    gradients: Distribution | None = None
+
+
+class Measurement(BaseModel):
+    """One line of `blocks.jsonl`."""
+
+    step: int
+    blocks: dict[str, BlockMeasurement]
+
+
+class RunFolder:
+    def __init__(self, path: str | Path) -> None:
+        self.path = Path(path).expanduser().absolute()
+        self.config_file = self.path / "config.yaml"
+        self.result_file = self.path / "result.json"
+        self.split_file = self.path / "split.csv"
+        self.metrics_file = self.path / "metrics.csv"
+        self.blocks_file = self.path / "blocks.jsonl"
+        self.log_file = self.path / "train.log"
+        self.tensorboard = self.path / "tensorboard"
+        self.best_checkpoint = self.path / "checkpoints" / "best.ckpt"
+        self.last_checkpoint = self.path / "checkpoints" / "last.ckpt"
+        self.report_file = self.path / "report.html"
+
+    def __fspath__(self) -> str:
+        return str(self.path)
+
+    def __repr__(self) -> str:
+        return f"RunFolder({str(self.path)!r})"
+
+    @property
+    def started(self) -> bool:
+        """False for a sweep's job that has only its config."""
+        return self.result_file.is_file()
+
+    def read_settings(self, trust_code: bool = False) -> Settings:
+        """Pass `trust_code` where the settings are only shown, or the user has allowed it."""
+        if not self.config_file.is_file():
+            raise UserError(f"{self.path} is not a run folder: it has no config.yaml.")
+        if self.started:
+            self.read_result()  # a newer format is the better message than its unknown keys
+        try:
+            settings = validate(yaml.safe_load(self.config_file.read_bytes()))
+        except (yaml.YAMLError, UserError) as error:
+            raise UserError(f"{self.config_file} cannot be read: {error}") from error
+        if (code := imported_code(settings)) and not trust_code:
+            raise UserError(
+                f"{self.path} names Python code to run: {', '.join(code)}. "
+                "If you trust it, add --trust-code (in Python, trust_code=True)."
+            )
+        return settings
+
+    def write_settings(self, settings: Settings) -> None:
+        write_text(self.config_file, settings_yaml(settings))
+
+    def read_result(self) -> Result:
+        if not self.started:
+            raise UserError(f"{self.path} holds no run that has started: it has no result.json.")
+        try:
+            stored = json.loads(self.result_file.read_bytes())
+            if stored["format"] > FORMAT:
+                raise UserError(f"{self.path} is in format {stored['format']}. Upgrade cnn-lab.")
+            return Result.model_validate(stored)
+        except (ValueError, KeyError, TypeError, ValidationError) as error:
+            raise UserError(f"{self.result_file} is damaged: {error}") from error
+
+    def write_result(self, result: Result) -> None:
+        write_text(self.result_file, json.dumps(result.model_dump(), indent=1, ensure_ascii=False))
+
+    def read_split(self) -> list[SplitRow] | None:
+        """None where the run's images are not files."""
+        if not self.split_file.is_file():
+            return None
+        return [
+            SplitRow(from_cell(row["path"]), _split_labels(from_cell(row["label"])), row["split"])
+            for row in _read_csv(self.split_file)
+        ]
+
+    def write_split(self, rows: list[SplitRow]) -> None:
+        text = io.StringIO()
+        writer = csv.writer(text)
+        writer.writerow(["path", "label", "split"])
+        writer.writerows([to_cell(r.path), to_cell(_join_labels(r.labels)), r.split] for r in rows)
+        write_text(self.split_file, text.getvalue())
+
+    def read_metrics(self) -> list[dict[str, float]]:
+        """The rows of `metrics.csv`, without their empty cells."""
+        if not self.metrics_file.is_file():
+            return []
+        rows = _read_csv(self.metrics_file)
+        return [{key: float(cell) for key, cell in row.items() if cell} for row in rows]
+
+    def read_measurements(self) -> list[Measurement]:
+        if not self.blocks_file.is_file():
+            return []
+        *lines, _unfinished = self.blocks_file.read_bytes().split(b"\n")
+        return [Measurement.model_validate_json(line) for line in lines]
+
+
+def settings_yaml(settings: Settings) -> str:
+    return yaml.safe_dump(settings.model_dump(mode="json"), sort_keys=False, allow_unicode=True)
+
+
+@contextmanager
+def locked(folder: Path) -> Iterator[None]:
+    """Keep other processes from training in `folder`. The system frees the lock if this one dies."""
+    lock = filelock.FileLock(folder / ".lock", blocking=False)
+    try:
+        lock.acquire()
+    except filelock.Timeout:
+        raise UserError(f"Another process is training in {folder}. Wait, or stop it.") from None
+    try:
+        yield
+    finally:
+        lock.release()
+
+
+def _read_csv(path: Path) -> list[dict[str, Any]]:
+    with path.open(encoding="utf-8-sig", errors="surrogateescape", newline="") as file:
+        return list(csv.DictReader(file))
+
+
+def _join_labels(labels: tuple[str, ...]) -> str:
+    # CSV within the cell, so that a class name may hold the separator.
+    cell = io.StringIO()
+    csv.writer(cell, delimiter=LABEL_SEPARATOR).writerow(labels)
+    return cell.getvalue().removesuffix("\r\n")
+
+
+def _split_labels(cell: str) -> tuple[str, ...]:
+    return tuple(next(csv.reader([cell], delimiter=LABEL_SEPARATOR), []))

@@ -1,0 +1,44 @@
+"""Typed settings: the one form in which the rest of the package sees a configuration."""
+
+from typing import Any
+
+from pydantic import Field, model_validator
+
+from cnn_lab.settings.augment import AugmentSettings
+from cnn_lab.settings.base import Index, Section
+from cnn_lab.settings.data import AnyData
+from cnn_lab.settings.model import ModelSettings
+from cnn_lab.settings.training import (
+    DEFAULT_EPOCHS,
+    AnyLoss,
+    AnyOptimizer,
+    AnySchedule,
+    HealthSettings,
+    SearchSettings,
+    TrainerSettings,
+)
+
+
+class Settings(Section):
+    seed: Index = 0
+    data: AnyData
+    model: ModelSettings
+    loss: AnyLoss
+    optimizer: AnyOptimizer
+    schedule: AnySchedule
+    augment: AugmentSettings = Field(default_factory=AugmentSettings)
+    trainer: TrainerSettings = Field(default_factory=TrainerSettings)
+    health: HealthSettings = Field(default_factory=HealthSettings)
+    search: SearchSettings = Field(default_factory=SearchSettings)
+    loggers: dict[str, dict[str, Any]] = Field(default_factory=dict)
+    """Further Lightning loggers by name, each a `_target_` and its arguments."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _default_length(cls, given: Any) -> Any:
+        trainer = given.get("trainer") or {}
+        if isinstance(trainer, dict) and all(
+            trainer.get(limit) is None for limit in ("max_epochs", "max_steps")
+        ):
+            return {**given, "trainer": {**trainer, "max_epochs": DEFAULT_EPOCHS}}
+        return given

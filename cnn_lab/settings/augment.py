@@ -1,0 +1,22 @@
+"""The settings of augmentation. Everything is off by default; `augment=` options switch parts on."""
+
+from typing import Literal
+
+from cnn_lab.settings.base import Fraction, Index, NonNegative, Positive, Section
+
+
+class AugmentSettings(Section):
+    flip: bool | Literal["alternate"] = False
+    """Mirror half the images; `alternate` mirrors each image every other epoch."""
+    shift: Index = 0
+    """Move by up to this many pixels, reflecting at the edges."""
+    crop: Positive = 1.0
+    """The least share of the area that a resized crop keeps."""
+    colour: Fraction = 0.0
+    """The most that brightness, contrast and saturation change."""
+    cutout: Fraction = 0.0
+    """The side of a blanked square, as a share of the image's."""
+    mixup: NonNegative = 0.0
+    """Blend pairs of images, with weights from Beta(mixup, mixup)."""
+    cutmix: NonNegative = 0.0
+    """Paste a box of another image, with an area from Beta(cutmix, cutmix)."""

@@ -1,0 +1,149 @@
+"""The settings of each kind of block."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import Field
+
+from cnn_lab.settings.base import Count, Fraction, NonNegative, Number, Positive, Section
+
+ActivationName = Literal["relu", "leaky_relu", "gelu", "silu", "elu", "tanh", "sigmoid", "none"]
+Padding = Literal["same", "valid"]
+Width = Annotated[Count, Field(le=1_000_000)]
+Window = Annotated[Count, Field(le=1024)]
+
+
+class BlockSettings(Section):
+    name: str = Field(pattern=r"^[\w-]+$")
+    """Names the block in overrides, summaries and findings; `<type><n>` when left out."""
+    type: str
+
+
+class Trainable(BlockSettings):
+    lr_scale: NonNegative = 1.0
+    """Multiplies the learning rate; 0 freezes the block."""
+
+
+class Init(Section):
+    type: Literal["normal", "identity"] = "normal"
+    """`identity` makes the first filters of a convolution pass their input through."""
+    std: Positive | None = None
+    """Deviation of a normal cut at two deviations; He's rule when null."""
+    bias: Number = 0.0
+
+
+class Layer(Trainable):
+    """Weights, then an optional batch norm, then the activation."""
+
+    bias: bool = True
+    batch_norm: bool = False
+    activation: ActivationName = "relu"
+    init: Init = Field(default_factory=Init)
+
+
+class Conv(Layer):
+    type: Literal["conv"] = "conv"
+    channels: Width
+    kernel: Window = 3
+    stride: Window = 1
+    padding: Padding = "same"
+    groups: Count | Literal["depthwise"] = 1
+
+
+class Dense(Layer):
+    type: Literal["dense"] = "dense"
+    units: Width | None = None
+    """Left out on the last block, which gives one output per class."""
+
+
+class Pool(BlockSettings):
+    type: Literal["max_pool", "avg_pool"]
+    kernel: Window = 2
+    stride: Window | None = None
+    """The kernel's size when null."""
+    padding: Padding = "same"
+
+
+class GlobalPool(BlockSettings):
+    type: Literal["global_pool"] = "global_pool"
+    mode: Literal["avg", "max"] = "avg"
+
+
+class Lrn(BlockSettings):
+    """Local response normalisation, in TensorFlow's terms."""
+
+    type: Literal["lrn"] = "lrn"
+    radius: Window = 4
+    bias: Positive = 1.0
+    alpha: NonNegative = 0.001 / 9
+    beta: Positive = 0.75
+
+
+class BatchNorm(Trainable):
+    type: Literal["batch_norm"] = "batch_norm"
+    momentum: Annotated[Positive, Field(le=1)] = 0.1
+    """The weight of each new batch in the running statistics."""
+    scale: bool = True
+    """Whether a factor per channel is learnt beside the bias."""
+    activation: ActivationName = "none"
+
+
+class GroupNorm(Trainable):
+    type: Literal["group_norm"] = "group_norm"
+    groups: Count = 8
+    activation: ActivationName = "none"
+
+
+class Activation(BlockSettings):
+    type: Literal["activation"] = "activation"
+    activation: ActivationName = "relu"
+
+
+class Dropout(BlockSettings):
+    type: Literal["dropout"] = "dropout"
+    rate: Fraction = 0.5
+
+
+class Residual(BlockSettings):
+    type: Literal["residual"] = "residual"
+    blocks: list["AnyBlock"] = Field(min_length=1)
+    activation: ActivationName = "none"
+    """Applied after the sum."""
+
+
+class Repeat(BlockSettings):
+    type: Literal["repeat"] = "repeat"
+    times: Count
+    blocks: list["AnyBlock"] = Field(min_length=1)
+
+
+class Pretrained(Trainable):
+    type: Literal["pretrained"] = "pretrained"
+    model: str = Field("resnet18.a1_in1k", pattern=r"^[\w.-]+$")
+    """A timm model's name."""
+    download: bool = True
+    """False starts from random weights."""
+
+
+class Module(Trainable):
+    type: Literal["module"] = "module"
+    path: str = Field(pattern=r"^\w+(\.\w+)+$")
+    """The import path of an `nn.Module`, such as `my_layers.Attention`."""
+    args: dict[str, Any] = Field(default_factory=dict)
+
+
+AnyBlock = Annotated[
+    Conv
+    | Dense
+    | Pool
+    | GlobalPool
+    | Lrn
+    | BatchNorm
+    | GroupNorm
+    | Activation
+    | Dropout
+    | Residual
+    | Repeat
+    | Pretrained
+    | Module,
+    Field(discriminator="type"),
+]

@@ -1,0 +1,126 @@
+"""The settings of losses, optimisers, schedules and the trainer."""
+
+from typing import Annotated, Literal
+
+from pydantic import Field
+
+from cnn_lab.settings.base import Count, Fraction, Index, NonNegative, Positive, Section
+
+DEFAULT_EPOCHS = 10
+
+
+class LossSettings(Section):
+    type: str
+    label_smoothing: Fraction = 0.0
+    class_weights: Literal["balanced"] | None = None
+    """`balanced` weighs each image by the rarity of its class."""
+
+
+class PlainLoss(LossSettings):
+    type: Literal["sparse_softmax", "softmax", "sigmoid"]
+
+
+class WeightedLoss(LossSettings):
+    type: Literal["weighted"] = "weighted"
+    pos_weight: Positive | list[Positive] | dict[str, Positive] | Literal["balanced"] = 3.0
+    """One number; one per class, in order or by name; or negatives over positives, per class."""
+
+
+class OptimizerSettings(Section):
+    type: str
+    lr: Positive = 0.001
+    weight_decay: NonNegative = 0.0
+
+
+class Adam(OptimizerSettings):
+    type: Literal["adam"] = "adam"
+    betas: tuple[Fraction, Fraction] = (0.9, 0.999)
+
+
+class AdamW(OptimizerSettings):
+    type: Literal["adamw"] = "adamw"
+    weight_decay: NonNegative = 0.01
+    betas: tuple[Fraction, Fraction] = (0.9, 0.999)
+
+
+class Sgd(OptimizerSettings):
+    type: Literal["sgd"] = "sgd"
+    lr: Positive = 0.01
+    momentum: Fraction = 0.9
+    nesterov: bool = False
+
+
+class Muon(OptimizerSettings):
+    type: Literal["muon"] = "muon"
+    lr: Positive = 0.02
+    momentum: Fraction = 0.9
+
+
+class ScheduleSettings(Section):
+    type: str
+    warmup_steps: Index = 0
+    """The rate rises from zero over this many steps."""
+
+
+class Constant(ScheduleSettings):
+    type: Literal["constant"] = "constant"
+
+
+class Decay(ScheduleSettings):
+    type: Literal["cosine", "linear"]
+    final: Fraction = 0.0
+    """The last rate, as a share of `optimizer.lr`."""
+
+
+class OneCycle(ScheduleSettings):
+    type: Literal["one_cycle"] = "one_cycle"
+    peak: Annotated[Fraction, Field(gt=0)] = 0.3
+    """The share of the run after which the rate reaches `optimizer.lr`."""
+
+
+class Step(ScheduleSettings):
+    type: Literal["step"] = "step"
+    milestones: list[Fraction] = Field(default_factory=lambda: [0.5, 0.75])
+    """The shares of the run at which the rate drops."""
+    factor: Positive = 0.1
+
+
+AnyLoss = Annotated[PlainLoss | WeightedLoss, Field(discriminator="type")]
+AnyOptimizer = Annotated[Adam | AdamW | Sgd | Muon, Field(discriminator="type")]
+AnySchedule = Annotated[Constant | Decay | OneCycle | Step, Field(discriminator="type")]
+TestViews = Literal["none", "flip", "flip_shift"]
+
+
+class TrainerSettings(Section):
+    max_epochs: Count | None = None
+    max_steps: Count | None = None
+    patience: Count | None = None
+    """Stop after this many epochs without a better validation score."""
+    precision: Literal["auto", "fp32", "bf16"] = "auto"
+    threads: Annotated[Count, Field(le=1024)] | None = None
+    """All available cores when null."""
+    accelerator: Literal["auto", "cpu", "cuda", "gpu", "mps"] = "auto"
+    devices: Count = 1
+    num_nodes: Count = 1
+    fast_kernels: bool = True
+    accumulate_grad_batches: Count = 1
+    gradient_clip_val: Positive | None = None
+    """The largest norm of all gradients together."""
+    ema: Fraction | None = None
+    """Score and predict with a moving average of the weights that decays by this much a step."""
+    tta: TestViews = "none"
+    """Views to average in final scores and predictions: 1, 2 or 6."""
+    checkpoint_seconds: NonNegative = 45.0
+    """The longest stretch of training between checkpoints."""
+
+
+class HealthSettings(Section):
+    stop: bool = False
+    """End a run as soon as it is clearly broken."""
+
+
+class SearchSettings(Section):
+    trials: Annotated[Count, Field(le=10_000)] | None = None
+    """Search the swept values with Optuna, in this many trials."""
+    prune: bool = True
+    """End hopeless trials between epochs."""

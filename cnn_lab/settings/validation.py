@@ -1,0 +1,101 @@
+"""One validation turns plain values into typed settings, or into a message that names the key."""
+
+import typing
+from typing import Any
+
+from pydantic import BaseModel, ValidationError
+from pydantic_core import ErrorDetails
+
+from cnn_lab.errors import UserError, suggest
+from cnn_lab.settings import Settings
+from cnn_lab.settings.blocks import Module
+from cnn_lab.settings.model import named, walk
+
+
+class UnknownKeyError(UserError):
+    def __init__(self, message: str, key: str) -> None:
+        super().__init__(message)
+        self.key = key
+
+
+def validate(values: Any) -> Settings:
+    if not isinstance(values, dict):
+        raise UserError("A config is a mapping of keys to values.")
+    try:
+        return Settings.model_validate(values)
+    except ValidationError as failure:
+        # A misspelt key also leaves one missing, and is the better thing to report.
+        errors = sorted(failure.errors(), key=lambda error: error["type"] != "extra_forbidden")
+        raise _explain(errors, values) from None
+
+
+def imported_code(settings: Settings) -> list[str]:
+    """The import paths that using these settings would run."""
+    modules = [block.path for block in walk(settings.model.blocks) if isinstance(block, Module)]
+    return modules + [str(logger.get("_target_")) for logger in settings.loggers.values()]
+
+
+def sections_in(annotation: Any) -> list[type[BaseModel]]:
+    """The settings classes that a field may hold, through lists and unions."""
+    if isinstance(annotation, type) and issubclass(annotation, BaseModel):
+        return [annotation]
+    return [section for part in typing.get_args(annotation) for section in sections_in(part)]
+
+
+def type_names(section: type[BaseModel]) -> tuple[str, ...]:
+    field = section.model_fields.get("type")
+    return typing.get_args(field.annotation) if field else ()
+
+
+def _locate(location: tuple[int | str, ...], values: Any) -> tuple[str, type[BaseModel]]:
+    """Pydantic's location as the key that a user types, and the section that holds it."""
+    words: list[str] = []
+    owner: type[BaseModel] = Settings
+    options = [owner]
+    for part in location:
+        if not options:
+            break  # what follows names the member of a union
+        if isinstance(part, int) and words[-1:] == ["blocks"]:
+            values = values[part]
+            words = ["model", "blocks", values["name"]]
+        elif len(options) > 1:
+            options = [section for section in options if part in type_names(section)]
+        else:
+            owner = options[0]
+            owner.model_rebuild()
+            words.append(str(part))
+            values = values.get(part) if isinstance(values, dict) else None
+            values = named(values) if words == ["model"] else values
+            field = owner.model_fields.get(str(part))
+            options = sections_in(field.annotation) if field else []
+    return ".".join(words), owner
+
+
+def _explain(errors: list[ErrorDetails], values: dict[str, Any]) -> UserError:
+    error = errors[0]
+    key, owner = _locate(error["loc"], values)
+    parent, dot, word = key.rpartition(".")
+    match error["type"]:
+        case "extra_forbidden" | "invalid_key":
+            siblings = sections_in(getattr(Settings.model_fields.get(parent), "annotation", None))
+            others = [type_names(other)[0] for other in siblings if word in other.model_fields]
+            if others:
+                remedy = f"It belongs to {' and '.join(f'{parent}={name}' for name in others)}."
+            else:
+                remedy = suggest(key, [f"{parent}{dot}{name}" for name in owner.model_fields])
+            return UnknownKeyError(f"Unknown key {key}. {remedy}", key)
+        case "missing":
+            return UserError(f"{key} is missing. Set it, as in {key}=…")
+        case "union_tag_invalid":
+            tag, tags = error["ctx"]["tag"], error["ctx"]["expected_tags"].replace("'", "")
+            return UserError(f"{key}: unknown type {tag}. {suggest(tag, tags.split(', '))}")
+        case "union_tag_not_found":
+            return UserError(f"{key}.type is missing. Name the kind of {key} in its YAML file.")
+        case "model_type" | "model_attributes_type":
+            return UserError(f"{key} holds several settings. Set one, as in {key}.KEY=VALUE.")
+    # A value that fits no member of a union has one error for each.
+    wishes = [e["msg"] for e in errors if _locate(e["loc"], values)[0] == key]
+    wishes = [
+        w.removeprefix("Input ").removeprefix("Value error, ").split(", un")[0] for w in wishes
+    ]
+    return UserError(f"{key}={error['input']!r}: it {', or '.join(dict.fromkeys(wishes))}.")
