@@ -15,12 +15,17 @@ class Dataset:
     labels: np.ndarray
     """int64 class indices, or (images, classes) of 0 and 1 for multi-label data."""
     splits: dict[SplitName, np.ndarray]
-    """The rows of `pixels` and `labels` in train, val and test; any but train may be empty."""
+    """The rows of `pixels` and `labels` in train, val and test; any but train may be empty.
+
+    Rows in no split are left-overs of the cache, so a row's number says nothing about its image.
+    """
     paths: list[str] | None = None
     """Each row's file, relative to the data's root; None where images are not files."""
     skipped: list[Skipped] = field(default_factory=list)
     source_size: str = ""
     """The images' size before resizing, in words for the run's first lines."""
+    notes: list[str] = field(default_factory=list)
+    """Sentences on what a careful person would check: duplicates, conflicts, guesses made."""
 
     @property
     def multi_label(self) -> bool:
@@ -41,11 +46,11 @@ class Dataset:
         if self.paths is None:
             return []
         return [
-            SplitRow(self.paths[row], self._names(row), split)
+            SplitRow(self.paths[row], self.label_names(row), split)
             for split, rows in self.splits.items()
             for row in rows
         ]
 
-    def _names(self, row: int) -> tuple[str, ...]:
+    def label_names(self, row: int) -> tuple[str, ...]:
         indices = self.labels[row].nonzero()[0] if self.multi_label else [self.labels[row]]
         return tuple(self.classes[index] for index in indices)

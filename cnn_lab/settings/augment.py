@@ -1,6 +1,8 @@
 """The settings of augmentation. Everything is off by default; `augment=` options switch parts on."""
 
-from typing import Literal
+from typing import Annotated, Literal
+
+from pydantic import Field
 
 from cnn_lab.settings.base import Fraction, Index, NonNegative, Positive, Section
 
@@ -10,7 +12,7 @@ class AugmentSettings(Section):
     """Mirror half the images; `alternate` mirrors each image every other epoch."""
     shift: Index = 0
     """Move by up to this many pixels, reflecting at the edges."""
-    crop: Positive = 1.0
+    crop: Annotated[Positive, Field(le=1)] = 1.0
     """The least share of the area that a resized crop keeps."""
     colour: Fraction = 0.0
     """The most that brightness, contrast and saturation change."""

@@ -1,0 +1,1 @@
+"""Each source yields uint8 images, labels and class names. Importing this loads nothing."""

@@ -1,0 +1,189 @@
+"""Decoded images, kept in the data home as memory-mapped arrays.
+
+A folder's cache is an index and a file of pixels that only grows, so a job may train on it while
+another adds to it. The index is replaced after the pixels are on disk, so a kill loses only work.
+"""
+
+import hashlib
+import json
+import os
+import secrets
+import shutil
+import time
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from cnn_lab.data.home import data_home, progress, writing
+from cnn_lab.data.images import Decoded, decode_with_details
+from cnn_lab.errors import UserError
+from cnn_lab.settings.data import Resize
+from cnn_lab.storage import atomic_write, write_text
+
+VERSION = 1
+"""Raise this when the decoder's pixels or the index change."""
+_SECONDS_BETWEEN_SAVES = 20
+
+
+class Entry(NamedTuple):
+    stamp: str
+    row: int = -1
+    digest: int = 0
+    width: int = 0
+    height: int = 0
+    problem: str | None = None
+    """Why the file has no row."""
+
+
+def stamp(path: str | Path) -> str:
+    """Changes with the file, even if a tool puts its modification time back."""
+    try:
+        status = os.stat(path)  # noqa: PTH116 - pathlib would triple the time of a warm start
+    except (OSError, ValueError):
+        return "missing"
+    return f"{status.st_size}-{status.st_mtime_ns}-{status.st_ctime_ns}"
+
+
+def cached_files(
+    root: Path, paths: list[str], size: int, resize: Resize
+) -> tuple[np.ndarray, list[Entry]]:
+    """The pixels, and each path's entry. The array may hold rows that no entry names."""
+    base = os.fspath(root)
+    stamps = {path: stamp(os.path.join(base, path)) for path in paths}  # noqa: PTH118
+    with _claimed(root, size, resize) as folder:
+        cache = _FileCache(folder, size)
+        known = cache.entries
+        changed = {p: s for p, s in stamps.items() if p not in known or known[p].stamp != s}
+        if changed:
+            cache.drop_stale(root)
+            cache.add(root, changed, resize)
+        return cache.pixels(), [cache.entries[path] for path in paths]
+
+
+def cached_array(
+    root: Path, version: str, count: int, size: int, make: Callable[[], Iterable[np.ndarray]]
+) -> np.ndarray:
+    """The `count` images that `make` yields, made again only when `version` changes."""
+    with _claimed(root, size, "array") as folder:
+        file = folder / f"{_short_hash(version)}.pixels"
+        if not file.is_file() or file.stat().st_size != count * size * size * 3:
+            _remove_all_but(file)
+            _check_room(folder, count, size)
+            with atomic_write(file) as output:
+                output.writelines(pixels.tobytes() for pixels in make())
+        return _mapped(file, count, size)
+
+
+class _FileCache:
+    def __init__(self, folder: Path, size: int) -> None:
+        self.folder, self.size, self.row_bytes = folder, size, size * size * 3
+        self.index = folder / "index.json"
+        try:
+            stored = json.loads(self.index.read_bytes())
+            self.file, self.rows = folder / stored["file"], stored["rows"]
+            self.entries = {path: Entry._make(entry) for path, entry in stored["entries"].items()}
+            whole = self.file.stat().st_size >= self.rows * self.row_bytes
+        except (OSError, ValueError, KeyError, TypeError):
+            whole = False
+        if not whole:
+            self.entries = {}
+            self._start_file()
+
+    def pixels(self) -> np.ndarray:
+        return _mapped(self.file, self.rows, self.size)
+
+    def drop_stale(self, root: Path) -> None:
+        """Forget changed files, and copy the rest afresh once they fill under two thirds."""
+        self.entries = {p: e for p, e in self.entries.items() if e.stamp == stamp(root / p)}
+        live = {path: entry for path, entry in self.entries.items() if entry.problem is None}
+        if 3 * len(live) < 2 * self.rows:
+            old = self.pixels()
+            self._start_file()
+            with self.file.open("r+b") as file:
+                for path, entry in live.items():
+                    file.write(old[entry.row].tobytes())
+                    self.entries[path] = entry._replace(row=self.rows)
+                    self.rows += 1
+            del old
+            self._save()
+        _remove_all_but(self.file)
+
+    def add(self, root: Path, stamps: dict[str, str], resize: Resize) -> None:
+        _check_room(self.folder, len(stamps), self.size)
+        results = decode_with_details((root / path for path in stamps), self.size, resize)
+        saved = time.monotonic()
+        with self.file.open("r+b") as file, progress("Decoding images", len(stamps)) as advance:
+            file.seek(self.rows * self.row_bytes)
+            for (path, current), result in zip(stamps.items(), results, strict=True):
+                if isinstance(result, Decoded):
+                    file.write(result.pixels.data)
+                    self.entries[path] = Entry(current, self.rows, *result[1:])
+                    self.rows += 1
+                else:
+                    self.entries[path] = Entry(current, problem=str(result))
+                advance(1)
+                if time.monotonic() - saved > _SECONDS_BETWEEN_SAVES:
+                    file.flush()
+                    self._save()
+                    saved = time.monotonic()
+        self._save()
+
+    def _start_file(self) -> None:
+        self.file, self.rows = self.folder / f"{secrets.token_hex(8)}.pixels", 0
+        self.file.touch()
+
+    def _save(self) -> None:
+        with self.file.open("r+b") as file:
+            os.fsync(file.fileno())
+        stored = {"file": self.file.name, "rows": self.rows, "entries": self.entries}
+        write_text(self.index, json.dumps(stored))
+
+
+@contextmanager
+def _claimed(root: Path, size: int, kind: str) -> Iterator[Path]:
+    source = os.fsencode(root.resolve())
+    folder = data_home() / "decoded" / f"{_short_hash(f'{VERSION} {source!r}')}-{size}-{kind}"
+    with writing(folder):
+        if not (folder / "source").is_file():
+            _remove_orphans(folder.parent)
+            folder.mkdir(exist_ok=True)
+            with atomic_write(folder / "source") as file:
+                file.write(source)
+        yield folder
+
+
+def _remove_orphans(caches: Path) -> None:
+    for record in list(caches.glob("*/source")):
+        with suppress(OSError):
+            if not Path(os.fsdecode(record.read_bytes())).exists():
+                shutil.rmtree(record.parent)
+
+
+def _remove_all_but(keep: Path) -> None:
+    for file in [*keep.parent.glob("*.pixels"), *keep.parent.glob(".*.partial")]:
+        if file != keep:
+            with suppress(OSError):  # Windows keeps a file that another job has mapped
+                file.unlink()
+
+
+def _check_room(folder: Path, count: int, size: int) -> None:
+    needed, free = count * size * size * 3, shutil.disk_usage(folder).free
+    if needed > free:
+        raise UserError(
+            f"{count:,} images of {size} px need {needed / 1e9:.1f} GB in {folder.parent}, which "
+            f"has {free / 1e9:.1f} GB free. Lower model.image_size, or set CNN_LAB_HOME elsewhere."
+        )
+
+
+def _mapped(file: Path, count: int, size: int) -> np.ndarray:
+    shape = (count, size, size, 3)
+    return (
+        np.asarray(np.memmap(file, np.uint8, "r", shape=shape)) if count else np.empty(shape, "B")
+    )
+
+
+def _short_hash(text: str) -> str:
+    return hashlib.sha256(text.encode()).hexdigest()[:16]

@@ -1,0 +1,222 @@
+"""CIFAR-10's binary files: find, download or unpack them, check them and read them."""
+
+import hashlib
+import re
+import shutil
+import tarfile
+import zlib
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+
+from cnn_lab.data.cache import cached_array, stamp
+from cnn_lab.data.dataset import Dataset
+from cnn_lab.data.folder import scan
+from cnn_lab.data.home import data_home, progress, writing
+from cnn_lab.data.images import decode_many
+from cnn_lab.errors import UserError
+from cnn_lab.settings.data import Cifar10
+
+CLASSES = [
+    *("airplane", "automobile", "bird", "cat", "deer"),
+    *("dog", "frog", "horse", "ship", "truck"),
+]
+FOLDER = "cifar-10-batches-bin"
+ARCHIVE = "cifar-10-binary.tar.gz"
+RECORD_BYTES = 3073
+MAX_BYTES = 2 * 10**9
+"""For a download and for what an archive holds; the official files are 184 MB."""
+TIMEOUT_SECONDS = 6
+OFFICIAL_SHA256 = {
+    "data_batch_1.bin": "cee916563c9f80d84e3cc88e17fdc0941787f1244f00a67874d45b261883ada5",
+    "data_batch_2.bin": "a591ca11fa1708a91ee40f54b3da4784ccd871ecf2137de63f51ada8b3fa57ed",
+    "data_batch_3.bin": "bbe8596564c0f86427f876058170b84dac6670ddf06d79402899d93ceea26f67",
+    "data_batch_4.bin": "014e562d6e23c72197cc727519169a60359f5eccd8945ad5a09d710285ff4e48",
+    "data_batch_5.bin": "755304fc0b379caeae8c14f0dac912fbc7d6cd469eb67a1029a08a39453a9add",
+    "test_batch.bin": "8e2eb146ae340b09e24670f29cabc6326dba54da8789dab6768acf480273f65b",
+}
+_OTHER_EDITIONS = {
+    r"data_batch_\d|test_batch": "the Python (pickle) edition of CIFAR-10",
+    r"(data_batch_\d|test_batch)\.mat": "the Matlab edition of CIFAR-10",
+    r"(train|test)\.bin|fine_label_names\.txt|meta|cifar-100.*": "CIFAR-100",
+}
+
+
+def load(data: Cifar10, size: int) -> Dataset:
+    """Every `data_batch` file is in `train`, and `test_batch.bin` is in `test`."""
+    folder = _locate(data)
+    files = [folder / name for name in OFFICIAL_SHA256 if (folder / name).exists()]
+    if 1 < len(files) < len(OFFICIAL_SHA256) and files[0].stat().st_size == 10_000 * RECORD_BYTES:
+        missing = [name for name in OFFICIAL_SHA256 if not (folder / name).exists()]
+        raise UserError(f"{folder} lacks {', '.join(missing)}. Unpack {ARCHIVE} again.")
+    batches = [_records(file) for file in files]
+    labels = np.concatenate([batch[:, 0] for batch in batches]).astype(np.int64)
+    version = " ".join(f"{file.name} {stamp(file)}" for file in files)
+    pixels = cached_array(folder, version, len(labels), size, lambda: _pixels(batches, size))
+    rows = np.arange(len(labels))
+    train = len(rows) - (len(batches[-1]) if files[-1].name == "test_batch.bin" else 0)
+    return Dataset(
+        classes=list(CLASSES),
+        pixels=pixels,
+        labels=labels,
+        splits={"train": rows[:train], "val": rows[:0], "test": rows[train:]},
+        source_size="32×32",
+    )
+
+
+def _records(file: Path) -> np.ndarray:
+    try:
+        length = file.stat().st_size
+        if not length or length % RECORD_BYTES:
+            raise UserError(
+                f"{file} has {length:,} bytes, which is not a whole number of CIFAR-10's "
+                f"{RECORD_BYTES:,}-byte records. Unpack or download it again."
+            )
+        records = np.memmap(file, np.uint8, "r").reshape(-1, RECORD_BYTES)
+    except OSError as error:
+        raise UserError(f"Cannot read {file}: {error.strerror}.") from error
+    if (highest := records[:, 0].max()) >= len(CLASSES):
+        raise UserError(
+            f"{file} has the label {highest}, but CIFAR-10's run from 0 to 9. "
+            "Unpack or download it again."
+        )
+    return records
+
+
+def _pixels(batches: list[np.ndarray], size: int) -> Iterator[np.ndarray]:
+    with progress("Preparing CIFAR-10", sum(map(len, batches))) as advance:
+        for batch in batches:
+            images = batch[:, 1:].reshape(-1, 3, 32, 32).transpose(0, 2, 3, 1)
+            for pixels in [images] if size == 32 else decode_many(images, size, "stretch"):
+                yield np.asarray(pixels)
+                advance(len(images) if size == 32 else 1)
+
+
+def _locate(data: Cifar10) -> Path:
+    root = data.root
+    if root is None:
+        folder = data_home() / FOLDER
+        if not _has_batches(folder):
+            with writing(folder):
+                if not _has_batches(folder):  # another job may have fetched it meanwhile
+                    _fetch(data, folder)
+        return folder
+    if not root.exists():
+        raise UserError(
+            f"data.root={root} does not exist. Leave data.root out to download CIFAR-10; "
+            "for your own images, use data=folder."
+        )
+    for folder in (root, root / FOLDER):
+        if _has_batches(folder):
+            return folder
+    archive = root if root.is_file() else root / ARCHIVE
+    if archive.is_file():
+        name = hashlib.sha256(f"{archive!r} {stamp(archive)}".encode()).hexdigest()[:16]
+        with writing(folder := data_home() / "unpacked" / name):
+            if not _has_batches(folder):
+                _unpack(archive, folder, str(archive), official=False)
+        return folder
+    _refuse_other_editions(str(root), [p.name for p in (*root.glob("*"), *root.glob("cifar*/*"))])
+    if scan(root):
+        raise UserError(f"data.root={root} holds images, not CIFAR-10's files. Add data=folder.")
+    raise UserError(f"data.root={root} holds neither data_batch_1.bin, {FOLDER} nor {ARCHIVE}.")
+
+
+def _has_batches(folder: Path) -> bool:
+    return any((folder / name).exists() for name in OFFICIAL_SHA256)
+
+
+def _refuse_other_editions(source: str, names: list[str]) -> None:
+    for pattern, edition in _OTHER_EDITIONS.items():
+        if any(re.fullmatch(pattern, name) for name in names):
+            raise UserError(
+                f"{source} holds {edition}, but data=cifar10 reads the binary edition of "
+                f"CIFAR-10, {ARCHIVE}. Leave data.root out to download that."
+            )
+
+
+def _fetch(data: Cifar10, folder: Path) -> None:
+    """Fill `folder` from an archive that the user put beside it, or else from `data.url`."""
+    placed, download = folder.with_name(ARCHIVE), folder.with_name(f".{ARCHIVE}.partial")
+    archive, source = (placed, str(placed)) if placed.is_file() else (download, data.url)
+    try:
+        if archive == download:
+            _download(data.url, download, placed)
+        if data.sha256 and (found := _sha256(archive)) != data.sha256.lower():
+            raise UserError(f"The checksum of {source} is {found}, not data.sha256={data.sha256}.")
+        _unpack(archive, folder, source, official=not data.sha256)
+    finally:
+        download.unlink(missing_ok=True)
+
+
+def _download(url: str, target: Path, by_hand: Path) -> None:
+    import http.client
+    import urllib.request
+
+    with target.open("wb") as file:
+        try:
+            with urllib.request.urlopen(url, timeout=TIMEOUT_SECONDS) as response:
+                total = int(response.headers.get("Content-Length", 0))
+                with progress("Downloading CIFAR-10", total or None) as advance:
+                    while chunk := response.read(1 << 16):
+                        advance(file.write(chunk))
+                        if max(total, file.tell()) > MAX_BYTES:
+                            raise ValueError(f"it is larger than {MAX_BYTES / 1e9:g} GB")
+            if file.tell() < total:
+                raise ValueError(f"it stopped after {file.tell():,} of {total:,} bytes")
+        except (OSError, ValueError, http.client.HTTPException) as error:
+            raise UserError(
+                f"CIFAR-10 could not be downloaded from {url}: {getattr(error, 'reason', error)}. "
+                f"Try again, or fetch it elsewhere and save it as {by_hand}. "
+                "data=demo needs no download."
+            ) from error
+
+
+def _unpack(archive: Path, folder: Path, source: str, official: bool) -> None:
+    """Only the six known names are written, and `folder` appears whole or not at all."""
+    partial = folder.with_name(f".{folder.name}.partial")
+    shutil.rmtree(partial, ignore_errors=True)
+    partial.mkdir()
+    try:
+        names = _extract(archive, partial, source)
+        if not _has_batches(partial):
+            _refuse_other_editions(source, names)
+            raise UserError(f"{source} holds no data_batch_1.bin. For images, use data=folder.")
+        for name, digest in OFFICIAL_SHA256.items() if official else ():
+            if not (partial / name).exists() or _sha256(partial / name) != digest:
+                raise UserError(
+                    f"{name} from {source} is missing or fails CIFAR-10's checksum. Fetch it "
+                    "again or, if it is another archive on purpose, give its data.sha256."
+                )
+        folder.mkdir(exist_ok=True)
+        for other in list(folder.iterdir()):  # whatever the user left there stays
+            other.replace(partial / other.name)
+        folder.rmdir()
+        partial.replace(folder)
+    finally:
+        shutil.rmtree(partial, ignore_errors=True)
+
+
+def _extract(archive: Path, folder: Path, source: str) -> list[str]:
+    names, total = [], 0
+    try:
+        with tarfile.open(archive) as tar:
+            for member in tar:
+                names.append(name := member.name.rpartition("/")[2])
+                if (total := total + member.size) > MAX_BYTES:
+                    raise UserError(f"{source} unpacks to more than {MAX_BYTES / 1e9:g} GB.")
+                if name in OFFICIAL_SHA256 and member.isfile():
+                    with (folder / name).open("wb") as file:
+                        shutil.copyfileobj(tar.extractfile(member), file)  # type: ignore[misc]
+    except (tarfile.TarError, EOFError, zlib.error) as error:
+        raise UserError(
+            f"{source} is damaged, or is not {ARCHIVE}, so it has no checksum to pass. "
+            "Fetch it again. For your own images, unpack them and use data=folder."
+        ) from error
+    return names
+
+
+def _sha256(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()

@@ -1,0 +1,47 @@
+"""The data home, and the progress bar shown while something in it is made."""
+
+import os
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import filelock
+import platformdirs
+
+from cnn_lab.errors import UserError
+
+
+def data_home() -> Path:
+    """Where downloads, the demo data and decoded images are kept."""
+    named = os.environ.get("CNN_LAB_HOME")
+    default = platformdirs.user_cache_path("cnn_lab", appauthor=False)
+    return Path(named).expanduser().absolute() if named else default
+
+
+@contextmanager
+def writing(target: Path) -> Iterator[None]:
+    """Be the only process that works on `target`, a path in the data home."""
+    try:
+        target.parent.mkdir(parents=True, exist_ok=True)
+        with filelock.FileLock(target.with_name(f".{target.name}.lock")):
+            yield
+    except OSError as error:
+        raise UserError(
+            f"Cannot write {target}: {error.strerror or error}. "
+            "Make room there, or set CNN_LAB_HOME to another folder."
+        ) from error
+
+
+@contextmanager
+def progress(label: str, total: int | None) -> Iterator[Callable[[int], None]]:
+    """Yields the function that advances a bar, which only a terminal shows."""
+    if not (sys.stderr and sys.stderr.isatty()):
+        yield lambda _: None
+        return
+    from rich.console import Console
+    from rich.progress import Progress
+
+    with Progress(console=Console(stderr=True), transient=True, redirect_stdout=False) as bar:
+        task = bar.add_task(label, total=total)
+        yield lambda amount: bar.advance(task, amount)

@@ -1,0 +1,183 @@
+"""The one decoder: a file, a Pillow image or an array becomes an upright square of uint8 RGB."""
+
+import hashlib
+import itertools
+import warnings
+from collections.abc import Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import BinaryIO, NamedTuple
+
+import numpy as np
+from PIL import Image, ImageOps, JpegImagePlugin, UnidentifiedImageError
+
+from cnn_lab.hardware import available_cores
+from cnn_lab.settings.data import Resize
+
+Source = Path | str | Image.Image | np.ndarray
+
+MAX_PIXELS = 250_000_000
+BACKGROUND = "white"
+# Pillow knows more, among them EPS, which it would hand to Ghostscript.
+_FORMATS = ("PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "PPM", "JPEG2000")
+_LEAST_DRAFTED_SIDE = 256
+
+
+class UnreadableImage(Exception):
+    """Its text is a short reason, to follow the file's name."""
+
+
+class Decoded(NamedTuple):
+    pixels: np.ndarray
+    digest: int
+    """63 bits that copies of an image share, whatever their name and the size asked for."""
+    width: int
+    height: int
+
+
+def decode(source: Source, size: int, resize: Resize) -> np.ndarray:
+    """(size, size, 3) uint8. Raises `UnreadableImage`."""
+    result = next(decode_many([source], size, resize))
+    if isinstance(result, UnreadableImage):
+        raise result
+    return result
+
+
+def decode_many(
+    sources: Iterable[Source], size: int, resize: Resize
+) -> Iterator[np.ndarray | UnreadableImage]:
+    """Decode on all cores, in order, holding a few dozen images for each core."""
+    for result in decode_with_details(sources, size, resize):
+        yield result.pixels if isinstance(result, Decoded) else result
+
+
+def decode_with_details(
+    sources: Iterable[Source], size: int, resize: Resize
+) -> Iterator[Decoded | UnreadableImage]:
+    def attempt(source: Source) -> Decoded | UnreadableImage:
+        try:
+            return _decode(source, size, resize)
+        except Exception as error:  # a damaged file can make a decoder raise anything
+            return UnreadableImage(_reason(error))
+
+    cores, waiting = available_cores(), iter(sources)
+    with ThreadPoolExecutor(cores) as pool:
+        while chunk := list(itertools.islice(waiting, 64 * cores)):
+            # A Pillow image loads lazily, so two threads must not share one.
+            distinct = {id(source): source for source in chunk}
+            # Filters belong to the process, so they are restored before the caller runs again.
+            with warnings.catch_warnings():
+                warnings.filterwarnings("ignore", module=r"PIL\.")
+                results = dict(zip(distinct, pool.map(attempt, distinct.values()), strict=True))
+            yield from (results[id(source)] for source in chunk)
+
+
+def _decode(source: Source, size: int, resize: Resize) -> Decoded:
+    if isinstance(source, np.ndarray):
+        source = _from_array(source)
+    if isinstance(source, Image.Image):
+        _check_size(source.size)
+        return _fit(_rgb(ImageOps.exif_transpose(source)), size, resize)
+    with Path(source).open("rb") as file:
+        image = _open(file)
+        _check_size(image.size)
+        identity = None
+        if image.format == "JPEG" and min(image.size) >= _LEAST_DRAFTED_SIDE:
+            # A draft's pixels depend on `size`, so what follows the metadata names this image.
+            identity = _digest(file.read(), image.size), *image.size
+            image.draft("RGB", (size, size))
+        ImageOps.exif_transpose(image, in_place=True)
+        return _fit(_rgb(image), size, resize, identity)
+
+
+def _open(file: BinaryIO) -> Image.Image:
+    start = file.read(12)
+    file.seek(0)
+    if not start:
+        raise UnreadableImage("the file is empty")
+    if start.startswith(b"\xff\xd8\xff"):
+        # `Image.open` would refuse a phone's 200-megapixel photo, which drafts cheaply.
+        return JpegImagePlugin.JpegImageFile(file)
+    try:
+        return Image.open(file, formats=_FORMATS)
+    except UnidentifiedImageError:
+        if start[4:8] != b"ftyp":
+            raise
+    import pi_heif  # called directly: its Pillow plugin would change the caller's `Image.open`
+
+    file.seek(0)
+    heif = pi_heif.open_heif(file)
+    _check_size(heif.size)
+    return heif.to_pillow()
+
+
+def _from_array(array: np.ndarray) -> Image.Image:
+    if array.ndim == 3 and array.shape[2] == 1:
+        array = array[..., 0]
+    if array.ndim != 2 and (array.ndim != 3 or array.shape[2] not in (3, 4)):
+        raise UnreadableImage(f"an array must be height × width × 1, 3 or 4, not {array.shape}")
+    return Image.fromarray(_eight_bits(array))
+
+
+def _eight_bits(values: np.ndarray) -> np.ndarray:
+    if values.dtype == np.uint8:
+        return values
+    if values.dtype.kind == "u" and values.dtype.itemsize == 2:
+        return (values >> 8).astype(np.uint8)
+    low, high = values.min(), values.max()
+    if not (low >= 0 and high <= 255):
+        raise UnreadableImage(f"its values run from {low:g} to {high:g}, not within 0–1 or 0–255")
+    scale = 255 if values.dtype.kind in "fb" and high <= 1 else 1
+    return np.rint(values * scale).astype(np.uint8)
+
+
+def _rgb(image: Image.Image) -> Image.Image:
+    if image.mode.startswith(("I", "F")):  # Pillow would clip these to 255
+        values = np.asarray(image)
+        if image.mode == "I" and values.min() >= 0 and 255 < values.max() < 2**16:
+            values = values.astype(np.uint16)
+        clear = image.info.get("transparency")
+        image = Image.fromarray(_eight_bits(values))
+        if clear is not None:
+            image.putalpha(Image.fromarray(values != clear))
+    if image.has_transparency_data:
+        background = Image.new("RGBA", image.size, BACKGROUND)
+        image = Image.alpha_composite(background, image.convert("RGBA"))
+    return image if image.mode == "RGB" else image.convert("RGB")
+
+
+def _fit(
+    image: Image.Image, size: int, resize: Resize, identity: tuple[int, int, int] | None = None
+) -> Decoded:
+    width, height = image.size
+    left, top = max(width - height, 0) / 2, max(height - width, 0) / 2
+    box = (left, top, width - left, height - top) if resize == "crop" else None
+    pixels = np.asarray(image.resize((size, size), Image.Resampling.BILINEAR, box))
+    return Decoded(pixels, *(identity or (_digest(image.tobytes(), image.size), width, height)))
+
+
+def _digest(content: bytes, size: tuple[int, int]) -> int:
+    digest = hashlib.sha256(content)
+    digest.update(repr(size).encode())
+    return int.from_bytes(digest.digest()[:8]) >> 1
+
+
+def _check_size(size: tuple[int, int]) -> None:
+    if not 0 < size[0] * size[1] <= MAX_PIXELS:
+        raise UnreadableImage(
+            f"{size[0]}×{size[1]} is outside the limits of 1 pixel to {MAX_PIXELS // 10**6} million"
+        )
+
+
+def _reason(error: Exception) -> str:
+    if isinstance(error, UnreadableImage):
+        return str(error)
+    if isinstance(error, UnidentifiedImageError):
+        return "not an image in a known format"
+    if isinstance(error, Image.DecompressionBombError):
+        return str(error).partition(", could be")[0]
+    if isinstance(error, OSError) and error.strerror:
+        return error.strerror.lower()
+    if "truncated" in str(error).lower():
+        return "the file is cut off (truncated)"
+    return f"damaged: {str(error).strip() or type(error).__name__}"

@@ -1,0 +1,54 @@
+"""What a folder or a table says about its files, before any of them is opened."""
+
+import unicodedata
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from cnn_lab.runs import Skipped, SplitName, SplitRow
+
+SPLIT_WORDS: dict[str, SplitName] = {
+    **dict.fromkeys(("train", "training"), "train"),
+    **dict.fromkeys(("val", "valid", "validation", "dev"), "val"),
+    **dict.fromkeys(("test", "testing", "eval", "evaluation"), "test"),
+}
+
+
+@dataclass
+class Listing:
+    root: Path
+    files: list[SplitRow]
+    """Data with no splits of its own is all in `train`."""
+    notes: list[str] = field(default_factory=list)
+    skipped: list[Skipped] = field(default_factory=list)
+
+
+def folded(name: str) -> str:
+    """The same for a name however its accents are composed and whatever its letter case."""
+    return unicodedata.normalize("NFC", name).casefold()
+
+
+def class_key(name: str) -> str:
+    """Spellings of one class share this. Single letters keep their case: `a` is not `A`."""
+    composed = unicodedata.normalize("NFC", name.strip())
+    return composed.casefold() if len(composed) > 1 else composed
+
+
+def usual_spellings(names: Iterable[str]) -> dict[str, str]:
+    """The commonest spelling of each class, by its `class_key`."""
+    spellings: dict[str, str] = {}
+    for name, _ in sorted(Counter(names).items(), key=lambda item: (-item[1], item[0])):
+        spellings.setdefault(class_key(name), unicodedata.normalize("NFC", name.strip()))
+    return spellings
+
+
+def some(items: Iterable[str], shown: int = 3, separator: str = ", ") -> str:
+    """The first few items, and how many more there are."""
+    every = list(items)
+    rest = f" and {len(every) - shown:,} more" if len(every) > shown else ""
+    return separator.join(every[:shown]) + rest
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"

@@ -1,0 +1,2 @@
+flip: true
+colour: 0.3

@@ -1,0 +1,2 @@
+flip: true
+crop: 0.5

@@ -1,0 +1,3 @@
+flip: true
+shift: 4
+cutmix: 1.0

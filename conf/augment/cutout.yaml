@@ -1,0 +1,3 @@
+flip: true
+shift: 4
+cutout: 0.4

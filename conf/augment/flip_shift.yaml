@@ -1,0 +1,2 @@
+flip: true
+shift: 4

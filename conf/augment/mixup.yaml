@@ -1,0 +1,3 @@
+flip: true
+shift: 4
+mixup: 0.2
