@@ -1,0 +1,21 @@
+"""Train, sweep and diagnose image classifiers from YAML."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from cnn_lab.api import configure, load, train
+    from cnn_lab.data.module import ImageData
+    from cnn_lab.errors import UserError
+    from cnn_lab.training.module import Classifier
+
+__all__ = ["Classifier", "ImageData", "UserError", "configure", "load", "train"]
+
+# Imported on first use, so that `--help` does not wait for torch.
+_HOMES = {"Classifier": "training.module", "ImageData": "data.module", "UserError": "errors"}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in __all__:
+        raise AttributeError(f"module 'cnn_lab' has no attribute {name!r}")
+    return getattr(importlib.import_module(f"cnn_lab.{_HOMES.get(name, 'api')}"), name)

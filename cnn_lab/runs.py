@@ -3,15 +3,13 @@
 import csv
 import io
 import json
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
-import filelock
 import yaml
 from pydantic import BaseModel, Field, ValidationError
 
+from cnn_lab.console import command
 from cnn_lab.errors import UserError
 from cnn_lab.settings import Settings
 from cnn_lab.settings.validation import imported_code, validate
@@ -25,7 +23,6 @@ Verdict = Literal["healthy", "warning", "broken"]
 Scores = dict[str, float | None]
 """`loss`, and `accuracy` or `map` and `f1`, in percent. None stands for a non-finite value."""
 
-METRICS_COLUMNS = ("step", "epoch", "learning_rate", "train/loss", "train/{}", "val/loss", "val/{}")
 LABEL_SEPARATOR = "|"
 
 
@@ -54,6 +51,11 @@ class Finding(BaseModel):
     fix: str
     """Overrides to try, as typed on the command line."""
     serious: bool
+
+    @property
+    def sentence(self) -> str:
+        where = f" in {self.block}" if self.block else ""
+        return f"{self.kind}{where}: {self.evidence} Try: {self.fix}"
 
 
 class Health(BaseModel):
@@ -140,16 +142,25 @@ class RunFolder:
         return f"RunFolder({str(self.path)!r})"
 
     @property
+    def resume_command(self) -> str:
+        return command("cnn-lab", "resume", self.path)
+
+    @property
     def started(self) -> bool:
         """False for a sweep's job that has only its config."""
         return self.result_file.is_file()
+
+    def create(self, settings: Settings, split: list[SplitRow]) -> None:
+        self.path.mkdir(exist_ok=True)
+        self.write_split(split)
+        self.write_settings(settings)
 
     def read_settings(self, trust_code: bool = False) -> Settings:
         """Pass `trust_code` where the settings are only shown, or the user has allowed it."""
         if not self.config_file.is_file():
             raise UserError(f"{self.path} is not a run folder: it has no config.yaml.")
         if self.started:
-            self.read_result()  # a newer format is the better message than its unknown keys
+            _ = self.result  # a newer format is the better message than its unknown keys
         try:
             settings = validate(yaml.safe_load(self.config_file.read_bytes()))
         except (yaml.YAMLError, UserError) as error:
@@ -164,7 +175,8 @@ class RunFolder:
     def write_settings(self, settings: Settings) -> None:
         write_text(self.config_file, settings_yaml(settings))
 
-    def read_result(self) -> Result:
+    @property
+    def result(self) -> Result:
         if not self.started:
             raise UserError(f"{self.path} holds no run that has started: it has no result.json.")
         try:
@@ -188,6 +200,8 @@ class RunFolder:
         ]
 
     def write_split(self, rows: list[SplitRow]) -> None:
+        if not rows:
+            return
         text = io.StringIO()
         writer = csv.writer(text)
         writer.writerow(["path", "label", "split"])
@@ -210,20 +224,6 @@ class RunFolder:
 
 def settings_yaml(settings: Settings) -> str:
     return yaml.safe_dump(settings.model_dump(mode="json"), sort_keys=False, allow_unicode=True)
-
-
-@contextmanager
-def locked(folder: Path) -> Iterator[None]:
-    """Keep other processes from training in `folder`. The system frees the lock if this one dies."""
-    lock = filelock.FileLock(folder / ".lock", blocking=False)
-    try:
-        lock.acquire()
-    except filelock.Timeout:
-        raise UserError(f"Another process is training in {folder}. Wait, or stop it.") from None
-    try:
-        yield
-    finally:
-        lock.release()
 
 
 def _read_csv(path: Path) -> list[dict[str, Any]]:

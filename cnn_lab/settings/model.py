@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field, model_validator
 
-from cnn_lab.errors import UserError, suggest
+from cnn_lab.errors import UnknownKeyError, UserError, suggest
 from cnn_lab.settings.base import AbsolutePath, Count, Section
 from cnn_lab.settings.blocks import AnyBlock, Dense, Pretrained, Repeat, Residual
 
@@ -85,7 +85,7 @@ def _walk_raw(blocks: list[Any], depth: int = 1) -> Iterator[dict[str, Any]]:
     for index, block in enumerate(blocks):
         if not isinstance(block, dict) or not isinstance(block.get("type"), str):
             raise UserError(
-                f"model.blocks: {block!r} has no type. Write a block as {{type: conv, channels: 8}}."
+                f"model.blocks: {block!r} has no type. Write it as {{type: conv, channels: 8}}."
             )
         blocks[index] = block = copy.deepcopy(block)  # a YAML alias shares one dict between places
         yield block
@@ -112,7 +112,8 @@ def _edit(by_name: dict[str, dict[str, Any]], edits: Any) -> None:
         raise UserError("Name a block and its setting, as in model.blocks.conv1.channels=32.")
     for name, changes in edits.items():
         if (block := by_name.get(str(name))) is None:
-            raise UserError(f"model.blocks.{name}: no such block. {suggest(str(name), by_name)}")
+            key = f"model.blocks.{name}"
+            raise UnknownKeyError(f"{key}: no such block. {suggest(str(name), by_name)}", key)
         inner = {child["name"] for child in block.get("blocks", [])}
         for key, value in changes.items():
             if key in inner and isinstance(value, dict):

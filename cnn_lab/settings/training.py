@@ -110,6 +110,7 @@ class TrainerSettings(Section):
     """Score and predict with a moving average of the weights that decays by this much a step."""
     tta: TestViews = "none"
     """Views to average in final scores and predictions: 1, 2 or 6."""
+    log_every_n_steps: Count = 20
     checkpoint_seconds: NonNegative = 45.0
     """The longest stretch of training between checkpoints."""
 

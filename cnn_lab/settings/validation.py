@@ -6,16 +6,10 @@ from typing import Any
 from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 
-from cnn_lab.errors import UserError, suggest
+from cnn_lab.errors import UnknownKeyError, UserError, suggest
 from cnn_lab.settings import Settings
 from cnn_lab.settings.blocks import Module
 from cnn_lab.settings.model import named, walk
-
-
-class UnknownKeyError(UserError):
-    def __init__(self, message: str, key: str) -> None:
-        super().__init__(message)
-        self.key = key
 
 
 def validate(values: Any) -> Settings:

@@ -1,0 +1,61 @@
+"""The Python API. Overrides are the same words as on the command line."""
+
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from cnn_lab import claims
+from cnn_lab.errors import UserError
+from cnn_lab.ranks import is_writer
+from cnn_lab.runs import RunFolder
+from cnn_lab.settings import Settings
+from cnn_lab.settings.compose import Composer
+from cnn_lab.settings.overrides import Overrides, parse
+
+if TYPE_CHECKING:
+    from cnn_lab.inference.model import Model
+
+
+def configure(*overrides: str, config_dir: str | Path | None = None) -> Settings:
+    """Checked settings, for `ImageData` and `Classifier` under a Trainer of your own."""
+    return Composer(config_dir).settings(parse(overrides))
+
+
+def train(*overrides: str, config_dir: str | Path | None = None) -> RunFolder | None:
+    """Train one run, and give its folder: see `.path` and `.result`.
+
+    Bad config or data raises `UserError`; a run that diverges or fails says so in
+    `.result.status`. Under torchrun, all but the first process get None.
+    """
+    composer, given = Composer(config_dir), parse(overrides)
+    return start_run(composer.settings(given), given, composer)
+
+
+def start_run(
+    settings: Settings,
+    overrides: Overrides,
+    composer: Composer,
+    tune: Callable[[], None] | None = None,
+) -> RunFolder | None:
+    """`tune` is for the command line, and runs once the quick checks have passed."""
+    if settings.search.trials:
+        raise UserError("search.trials makes a sweep. Add -m, and values to search.")
+    if "hydra/launcher" in overrides:
+        raise UserError("hydra/launcher= applies to sweeps. Add -m, which works for one job too.")
+    folder = composer.folder("hydra.run.dir", overrides, settings)
+    if is_writer():
+        claims.refuse_used(folder)
+
+    from cnn_lab.job import Job
+
+    if tune:
+        tune()
+    return Job(settings).settle().start(folder)
+
+
+def load(run: str | os.PathLike[str], trust_code: bool = False) -> "Model":
+    """A run's best model, with `.classes` and `.predict(paths_or_images)`."""
+    from cnn_lab.inference.model import Model
+
+    return Model.open(RunFolder(os.fspath(run)), trust_code)

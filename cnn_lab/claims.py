@@ -1,0 +1,69 @@
+"""Claiming a folder for a run or a sweep, so that nothing is overwritten or trained twice."""
+
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import filelock
+
+from cnn_lab.errors import UserError
+from cnn_lab.runs import RunFolder
+
+LOCK = ".lock"
+
+
+@contextmanager
+def claim(wanted: Path | None) -> Iterator[Path]:
+    """An empty folder, locked: the one asked for, or a new one under `outputs/`."""
+    try:
+        if wanted is None:
+            folder = _new_folder()
+        else:
+            folder = wanted
+            refuse_used(folder)
+            folder.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise UserError(
+            f"Cannot make {error.filename}: {error.strerror}. Choose a folder with hydra.run.dir=."
+        ) from error
+    with locked(folder):
+        refuse_used(folder)  # another process may have been quicker
+        yield folder
+
+
+def refuse_used(folder: Path | None) -> None:
+    if folder and folder.is_dir() and any(entry.name != LOCK for entry in folder.iterdir()):
+        raise UserError(
+            f"{folder} is not empty. Choose another folder, or continue what is there with: "
+            + RunFolder(folder).resume_command
+        )
+
+
+def _new_folder() -> Path:
+    stem = Path("outputs", time.strftime("%Y-%m-%d"), time.strftime("%H-%M-%S")).absolute()
+    stem.parent.mkdir(parents=True, exist_ok=True)
+    folder, number = stem, 1
+    while True:
+        try:
+            folder.mkdir()
+            return folder
+        except FileExistsError:
+            number += 1
+            folder = stem.with_name(f"{stem.name}-{number}")
+
+
+@contextmanager
+def locked(folder: Path) -> Iterator[None]:
+    """Keep other processes from training in `folder`. The system frees a dead process's lock."""
+    lock = filelock.FileLock(folder / LOCK, blocking=False)
+    try:
+        lock.acquire()
+    except filelock.Timeout:
+        raise UserError(f"Another process is training in {folder}. Wait, or stop it.") from None
+    except OSError as error:
+        raise UserError(f"Cannot write in {folder}: {error.strerror}. Use a copy.") from error
+    try:
+        yield
+    finally:
+        lock.release()

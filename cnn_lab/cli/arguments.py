@@ -1,0 +1,115 @@
+"""The commands' arguments and help."""
+
+import argparse
+from pathlib import Path
+
+from cnn_lab.errors import UserError, suggest
+
+SUMMARIES = {
+    "describe": ("[KEY=VALUE...]", "show the shapes, parameters and data, without training"),
+    "resume": ("DIR [KEY=VALUE...]", "continue a run, or finish a sweep"),
+    "repeat": ("RUN [KEY=VALUE...]", "start a new run from a stored run's settings"),
+    "eval": ("RUN [KEY=VALUE...]", "score a run on its own or other data"),
+    "predict": ("RUN PATH...", "label images, as CSV on standard output"),
+    "export": ("RUN FILE.onnx", "write the model as one ONNX file"),
+    "report": ("DIR...", "write the page of a run, a sweep, or several runs"),
+}
+EXAMPLES = """\
+examples:
+  cnn-lab experiment=demo                       drawn pictures; no download
+  cnn-lab model=cifar10 loss=sparse_softmax     CIFAR-10, downloaded once
+  cnn-lab data=folder data.root=~/photos        your photos, a folder per class
+  cnn-lab optimizer.lr=3e-4 trainer.max_epochs=5 model.blocks.conv1.channels=32
+  cnn-lab -m loss=softmax,sigmoid seed=0,1,2    a sweep, ranked at the end
+  cnn-lab --cfg job                             every key, with its value
+"""
+
+
+class _Help(argparse.Action):
+    def __call__(self, parser: argparse.ArgumentParser, *_: object) -> None:  # type: ignore[override]
+        from cnn_lab.settings.compose import Composer
+        from cnn_lab.settings.overrides import GROUPS
+
+        composer = Composer()
+        commands = [
+            f"  cnn-lab {f'{n} {words}':28} {text}" for n, (words, text) in SUMMARIES.items()
+        ]
+        groups = [f"  {group + '=':12} {', '.join(composer.options(group))}" for group in GROUPS]
+        print(
+            parser.format_help(),
+            EXAMPLES,
+            "other commands, each with its own --help:",
+            *commands,
+            sep="\n",
+        )
+        print("\ngroups and their options:", *groups, sep="\n")
+        parser.exit()
+
+
+def parse_arguments(words: list[str]) -> tuple[str, argparse.Namespace]:
+    name = words[0] if words and words[0] in SUMMARIES else "train"
+    parser = _train_parser() if name == "train" else _command_parser(name)
+    if name not in ("predict", "export", "report"):
+        parser.add_argument("overrides", nargs="*", metavar="KEY=VALUE", help="settings to change")
+        parser.add_argument(
+            "-cd",
+            "--config-dir",
+            type=Path,
+            metavar="DIR",
+            help="a folder with YAML files of your own, such as DIR/model/mine.yaml",
+        )
+        parser.add_argument(
+            "-cn", "--config-name", default="config", metavar="NAME", help=argparse.SUPPRESS
+        )
+    arguments = parser.parse_intermixed_args(words[name != "train" :])
+    if name == "train" and arguments.overrides and "=" not in (first := arguments.overrides[0]):
+        raise UserError(f"{first} is neither a command nor KEY=VALUE. {suggest(first, SUMMARIES)}")
+    return name, arguments
+
+
+def _train_parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        "cnn-lab",
+        usage="cnn-lab [-m] [KEY=VALUE...]",
+        description="Train an image classifier. Each run gets a new folder under outputs/.",
+        add_help=False,
+    )
+    parser.add_argument("-h", "--help", action=_Help, nargs=0, help="show this help")
+    parser.add_argument("-m", "--multirun", action="store_true", help="sweep over KEY=A,B")
+    parser.add_argument(
+        "-c", "--cfg", choices=["job", "hydra", "all"], help="print the config, and stop"
+    )
+    parser.add_argument("-p", "--package", metavar="KEY", help="with --cfg, print only this part")
+    parser.add_argument("--resolve", action="store_true", help=argparse.SUPPRESS)  # always so
+    return parser
+
+
+def _command_parser(name: str) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(f"cnn-lab {name}", description=SUMMARIES[name][1])
+    if name == "describe":
+        return parser
+    if name == "report":
+        parser.add_argument("folders", nargs="+", type=Path, metavar="DIR")
+        parser.add_argument(
+            "-o", "--output", type=Path, metavar="FILE", help="where to write a comparison"
+        )
+    else:
+        parser.add_argument("run", type=Path, metavar="DIR" if name == "resume" else "RUN")
+    parser.add_argument(
+        "--trust-code", action="store_true", help="allow the Python code that the folder names"
+    )
+    if name == "eval":
+        parser.add_argument("--json", action="store_true", help="print the scores as JSON")
+    if name == "predict":
+        parser.add_argument(
+            "paths", nargs="+", type=Path, metavar="PATH", help="images, or folders of them"
+        )
+        parser.add_argument(
+            "--top", type=int, metavar="K", help="the K likeliest labels of each image"
+        )
+        parser.add_argument(
+            "--explain", type=Path, metavar="DIR", help="write Grad-CAM pictures here"
+        )
+    if name == "export":
+        parser.add_argument("file", type=Path, metavar="FILE.onnx")
+    return parser

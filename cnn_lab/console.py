@@ -1,0 +1,35 @@
+"""Printing. Names and paths are users' text, so nothing is read as markup."""
+
+import os
+import shlex
+import subprocess
+from collections.abc import Mapping
+from pathlib import Path
+
+from rich.console import Console
+
+console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
+errors = Console(markup=False, highlight=False, emoji=False, soft_wrap=True, stderr=True)
+
+
+def shown(path: Path) -> str:
+    """A path as short as the working folder allows."""
+    here = Path.cwd()
+    return str(path.relative_to(here) if path.is_relative_to(here) and path != here else path)
+
+
+def command(*words: str | Path) -> str:
+    """A command that can be pasted into this system's shell."""
+    texts = [shown(word) if isinstance(word, Path) else word for word in words]
+    return subprocess.list2cmdline(texts) if os.name == "nt" else shlex.join(texts)
+
+
+def format_scores(scores: Mapping[str, float | None]) -> str:
+    return ", ".join(
+        f"{name} not finite"
+        if value is None
+        else f"loss {value:.3f}"
+        if name == "loss"
+        else f"{name} {value:.2f}%"
+        for name, value in scores.items()
+    )

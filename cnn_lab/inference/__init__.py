@@ -1,0 +1,1 @@
+"""Put a finished run to use: eval, predict, export."""

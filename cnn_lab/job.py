@@ -1,0 +1,213 @@
+"""One run from end to end: check, claim a folder, train, score, report."""
+
+import traceback
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+
+from torch import Tensor
+
+from cnn_lab import claims
+from cnn_lab.console import command, format_scores, shown
+from cnn_lab.data.module import ImageData
+from cnn_lab.data.sources import load_dataset
+from cnn_lab.describe import data_line, model_line
+from cnn_lab.errors import UserError
+from cnn_lab.inference.model import Model
+from cnn_lab.monitor.loggers import logger_factory
+from cnn_lab.ranks import is_writer
+from cnn_lab.runs import Result, Resume, RunFolder, SplitName
+from cnn_lab.settings import Settings
+from cnn_lab.settings.overrides import flatten
+from cnn_lab.signals import HeldSignals, Interrupted
+from cnn_lab.training import checkpoints, cluster, machine
+from cnn_lab.training.checkpoints import Progress
+from cnn_lab.training.loop import fit
+from cnn_lab.training.module import Classifier
+from cnn_lab.training.recorder import Recorder
+from cnn_lab.training.supervisor import Pruner, Stop, Supervisor
+
+
+class Job:
+    """Making one checks the data, the shapes and the memory, and writes nothing."""
+
+    def __init__(self, settings: Settings, stored: RunFolder | None = None) -> None:
+        """With `stored`, go on from that folder's split and last checkpoint."""
+        self.settings = settings
+        self.result = stored.result if stored and stored.started else Result()
+        recorded = stored.read_split() if stored else None
+        classes = self.result.classes or None
+        dataset = load_dataset(settings.data, settings.model.image_size, recorded, classes)
+        self.data = ImageData(settings, dataset)
+        self.loggers = [logger_factory(name, given) for name, given in settings.loggers.items()]
+        self.progress = Progress()
+        if stored and stored.last_checkpoint.is_file():
+            self._restore(stored)
+        else:
+            self.classifier = Classifier.for_data(self.data)
+            if settings.model.init_from:
+                checkpoints.start_from(self.classifier, RunFolder(settings.model.init_from))
+            self.result.classes, self.result.counts = dataset.classes, dataset.counts
+            self.result.metric = "map" if dataset.multi_label else "accuracy"
+            self.result.skipped = self.result.skipped or dataset.skipped
+
+    def _restore(self, run: RunFolder) -> None:
+        dataset = self.data.dataset
+        if dataset.counts != self.result.counts:
+            raise UserError(
+                f"{run.path} was trained on {self.result.counts} images, but the data now has "
+                f"{dataset.counts}. Restore it, or start a new run with model.init_from={run.path}."
+            )
+        checkpoint = checkpoints.read(run.last_checkpoint)
+        self.classifier = Classifier(self.settings, dataset.classes, dataset.multi_label)
+        checkpoints.load_weights(self.classifier, checkpoint, run)
+        self.classifier.optimizer_state = checkpoint["optimizer_states"][0]["state"]
+        self.progress = Progress.model_validate(checkpoint["progress"])
+
+    def settle(self, cores: int | None = None) -> "Job":
+        """Check the devices, and choose the precision and threads."""
+        cluster.check(self.settings.trainer)
+        self.environment = machine.settle(self.settings.trainer, self.result.environment, cores)
+        self.classifier.bf16 = self.environment.precision == "bf16"
+        return self
+
+    def start(self, folder: Path | None) -> RunFolder | None:
+        """Train in a new folder. Under torchrun, all but the first process give None."""
+        if not is_writer():
+            self.follow()
+            return None
+        with claims.claim(folder) as path:
+            run = RunFolder(path)
+            self.train(run)
+        return run
+
+    def follow(self) -> None:
+        """Train as one of the processes that write nothing."""
+        signals = HeldSignals()
+        with machine.configured(self.environment.threads), signals.holding():
+            fit(Supervisor(self.classifier, self.data, self.progress, signals, None, None), False)
+        signals.deliver()
+
+    def train(
+        self,
+        run: RunFolder,
+        overrides: Sequence[str] = (),
+        pruner: Pruner | None = None,
+        prefix: str = "",
+    ) -> None:
+        """Train in `run`, which the caller has locked. A `prefix` marks a sweep's lines."""
+        result, signals = self.result, HeldSignals()
+        if run.started:
+            result.resumes.append(Resume(step=self.progress.step, overrides=list(overrides)))
+        result.status, result.reason, result.val, result.test = "running", None, None, None
+        result.environment = self.environment
+        if not run.split_file.exists():
+            run.write_split(self.data.dataset.split_rows())
+        run.write_result(result)  # first, or a kill could leave new settings marked as finished
+        run.write_settings(self.settings)
+        for partial in run.path.glob("**/.*.partial"):  # left by a kill
+            partial.unlink()
+        loggers = [make(run.path) for make in self.loggers]
+        recorder = Recorder(run, result, self.classifier, self.data, self.progress, loggers, prefix)
+        supervisor = Supervisor(
+            self.classifier, self.data, self.progress, signals, recorder, pruner
+        )
+        try:
+            with machine.configured(self.environment.threads):
+                self._introduce(recorder)
+                recorder.save_if_best()
+                with signals.holding(), cluster.processes(self.settings.trainer, run.path):
+                    stop = fit(supervisor, show_bar=not prefix)
+                if not signals.received or (stop and stop.status != "interrupted"):
+                    self._conclude(recorder, stop)
+                else:
+                    self._abandon(recorder, Stop("interrupted", "Interrupted."))
+        except (Interrupted, KeyboardInterrupt):
+            self._abandon(recorder, Stop("interrupted", "Interrupted."))
+            raise
+        except OSError as error:
+            self._abandon(recorder, Stop("failed", f"Cannot write to {run.path}: {error}."))
+        except Exception as error:
+            with suppress(OSError), run.log_file.open("a", encoding="utf-8") as log:
+                log.write(traceback.format_exc())
+            reason = f"{type(error).__name__}: {error} (the traceback is in train.log)."
+            self._abandon(recorder, Stop("failed", reason))
+        finally:
+            recorder.journal.close("success" if result.status == "finished" else "failed")
+        signals.deliver()
+
+    def _introduce(self, recorder: Recorder) -> None:
+        dataset, environment = self.data.dataset, self.environment
+        recorder.say(data_line(self.settings, dataset))
+        if dataset.skipped:
+            count, first = len(dataset.skipped), dataset.skipped[0]
+            recorder.say(
+                f"Skipped {count:,} unreadable, listed in result.json, such as {first.path}: "
+                f"{first.reason}",
+                "yellow",
+            )
+        recorder.say(model_line(self.classifier.network))
+        start = f"Resuming at step {self.progress.step:,} of" if self.progress.step else "Training"
+        recorder.say(
+            f"{start} {self.data.total_steps:,} steps in {environment.precision} on "
+            f"{environment.hardware}, threads: {environment.threads}"
+        )
+
+    def _abandon(self, recorder: Recorder, stop: Stop) -> None:
+        self.result.status, self.result.reason = stop.status, stop.reason
+        kept = f"The checkpoint of step {recorder.saved_step:,} is whole. " * (
+            recorder.saved_step > 0
+        )
+        recorder.say(f"{stop.reason} {kept}Continue with: {recorder.run.resume_command}", "yellow")
+        with suppress(OSError):  # the disk may be full
+            recorder.write_result()
+
+    def _conclude(self, recorder: Recorder, stop: Stop | None) -> None:
+        run, result, dataset = recorder.run, self.result, self.data.dataset
+        if not stop or stop.status != "diverged":
+            recorder.judge()
+        model = None
+        logits: dict[SplitName, Tensor] = {}
+        if recorder.saved_step:
+            checkpoints.load_weights(self.classifier, checkpoints.read_best(run), run)
+            model = Model(self.classifier.to(machine.accelerator(self.settings.trainer)))
+            for split in ("val", "test"):
+                if dataset.counts[split]:
+                    scores, logits[split] = model.evaluate(dataset, split)
+                    setattr(result, split, scores)
+        result.status, result.reason = (stop.status, stop.reason) if stop else ("finished", None)
+        final = {
+            f"final/{split}_{name}": value
+            for split in logits
+            for name, value in getattr(result, split).items()
+            if value is not None
+        }
+        recorder.journal.end(
+            self.progress.step, flatten(self.settings.model_dump(mode="json")), final
+        )
+        recorder.write_result()
+        self._sum_up(recorder)
+        try:
+            from cnn_lab.report.run_page import write_run_report
+
+            write_run_report(run, model, dataset, logits)
+        except Exception as error:  # a page is never worth a run
+            recorder.say(f"The report could not be drawn: {error!r}", "yellow")
+
+    def _sum_up(self, recorder: Recorder) -> None:
+        run, result = recorder.run, self.result
+        best = f" Best epoch: {result.best_epoch}." if result.best_epoch else ""
+        recorder.say(
+            f"{result.status.capitalize()} after {result.steps:,} steps, {result.seconds:.0f} s "
+            f"({result.images_per_second:,.0f} images/s).{best} {result.reason or ''}".rstrip(),
+            "bold",
+        )
+        for name, scores in (("Validation", result.val), ("Test", result.test)):
+            if scores:
+                recorder.say(f"{name}: {format_scores(scores)}", "bold")
+        recorder.say(f"Health: {result.health.verdict}")
+        for finding in result.health.findings:
+            recorder.say(f"  {finding.sentence}")
+        if not recorder.prefix:
+            recorder.say(f"Run folder: {shown(run.path)} (open report.html)")
+            recorder.say(f"TensorBoard: {command('tensorboard', '--logdir', run.tensorboard)}")

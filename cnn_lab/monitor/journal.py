@@ -1,0 +1,84 @@
+"""A run's append-only logs: metrics, block measurements, TensorBoard and any further loggers."""
+
+import os
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Any
+
+from pytorch_lightning.loggers import Logger
+
+from cnn_lab.monitor.probe import Snapshot
+from cnn_lab.monitor.summaries import Summaries
+from cnn_lab.network import Network
+from cnn_lab.runs import RunFolder
+
+
+class Journal:
+    def __init__(
+        self, run: RunFolder, multi_label: bool, sizes: dict[str, int], loggers: Sequence[Logger]
+    ) -> None:
+        """Open the logs cut back to a checkpoint's `sizes`, so that no step is logged twice."""
+        run.tensorboard.mkdir(exist_ok=True)
+        paths = (run.metrics_file, run.blocks_file, run.tensorboard / "events.out.tfevents.cnn-lab")
+        self._files = {path.name: path.open("ab") for path in paths}
+        for name, file in self._files.items():
+            file.truncate(min(sizes.get(name, 0), file.tell()))
+            file.seek(0, os.SEEK_END)
+        self._metrics, self._blocks, events = self._files.values()
+        self.is_new = events.tell() == 0
+        self.summaries = Summaries(events)
+        self.loggers = loggers
+        self.rows, self.measurements = run.read_metrics(), run.read_measurements()
+        scores = (
+            ["val/loss", "val/map", "val/f1"]
+            if multi_label
+            else ["train/accuracy", "val/loss", "val/accuracy"]
+        )
+        self._columns = ["step", "epoch", "learning_rate", "train/loss", *scores]
+        if self._metrics.tell() == 0:
+            self._metrics.write(",".join(self._columns).encode() + b"\n")
+
+    def log_metrics(self, step: int, epoch: int, values: dict[str, float]) -> None:
+        row = {"step": step, "epoch": epoch} | {k: float(f"{v:.6g}") for k, v in values.items()}
+        self.rows.append(row)
+        self._metrics.write(
+            ",".join(str(row.get(key, "")) for key in self._columns).encode() + b"\n"
+        )
+        self.log_scalars(step, values)
+
+    def log_blocks(self, snapshot: Snapshot, network: Network) -> None:
+        measurement = snapshot.measurement
+        self.measurements.append(measurement)
+        self._blocks.write(measurement.model_dump_json().encode() + b"\n")
+        self.summaries.blocks(snapshot, network)
+        sparsity = {
+            f"{name}/sparsity": block.sparsity for name, block in measurement.blocks.items()
+        }
+        self.log_scalars(measurement.step, sparsity)
+
+    def log_scalars(self, step: int, values: dict[str, float]) -> None:
+        self.summaries.scalars(step, values)
+        for file in self._files.values():
+            file.flush()
+        for logger in self.loggers:
+            logger.log_metrics(values, step)
+
+    def end(self, step: int, settings: dict[str, Any], scores: dict[str, float]) -> None:
+        self.summaries.hyper_parameters(settings, scores)
+        for logger in self.loggers:
+            logger.log_hyperparams(settings)
+        self.log_scalars(step, scores)
+
+    def sync(self) -> dict[str, int]:
+        """Put the logs on the disk, and give their sizes for a checkpoint."""
+        for file in self._files.values():
+            file.flush()
+            os.fsync(file.fileno())
+        return {name: file.tell() for name, file in self._files.items()}
+
+    def close(self, status: str) -> None:
+        for file in self._files.values():
+            with suppress(OSError):  # a full disk has been reported already
+                file.close()
+        for logger in self.loggers:
+            logger.finalize(status)

@@ -1,0 +1,1 @@
+"""Read finished runs: rank them, and draw their pages."""

@@ -1,0 +1,200 @@
+"""The leaderboard: one row per setting, ranked by the validation metric."""
+
+import csv
+import io
+import json
+import math
+import statistics
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from rich.table import Table
+
+from cnn_lab.runs import Result, RunFolder
+from cnn_lab.settings import Settings
+from cnn_lab.settings.overrides import flatten
+from cnn_lab.storage import to_cell
+
+REPEATS = ("seed", "data.fold")
+"""Runs that differ only in these share a row."""
+_SAME_IMAGES = {"batch_size", "resize", "fold", "url"}  # data keys that leave the images the same
+_VERDICTS = ("healthy", "warning", "broken")
+
+
+@dataclass
+class Member:
+    run: RunFolder
+    settings: Settings | None
+    """None for a trial that was refused before it had a folder."""
+    result: Result | None
+    """None until the job starts."""
+
+    @property
+    def status(self) -> str:
+        return self.result.status if self.result else "waiting" if self.settings else "failed"
+
+
+@dataclass
+class Row:
+    labels: dict[str, Any]
+    members: list[Member]
+    rank: int | None = None
+
+    @property
+    def results(self) -> list[Result]:
+        return [member.result for member in self.members if member.result]
+
+    @property
+    def scores(self) -> list[float]:
+        """The validation metric of each finished run."""
+        finished = [r for r in self.results if r.status == "finished" and r.val]
+        return [score for r in finished if r.val and (score := r.val[r.metric]) is not None]
+
+    @property
+    def mean(self) -> float | None:
+        return statistics.mean(self.scores) if self.scores else None
+
+    @property
+    def deviation(self) -> float | None:
+        return statistics.stdev(self.scores) if len(self.scores) > 1 else None
+
+    @property
+    def metric(self) -> str | None:
+        return self.results[0].metric if self.results else None
+
+    @property
+    def status(self) -> str:
+        counts = Counter(member.status for member in self.members)
+        return ", ".join(
+            f"{n} {status}" if len(counts) > 1 else status for status, n in counts.items()
+        )
+
+    @property
+    def verdict(self) -> str:
+        """The worst among the runs."""
+        return max((r.health.verdict for r in self.results), key=_VERDICTS.index, default="")
+
+    @property
+    def images(self) -> str:
+        """Equal for rows that were scored on the same validation images."""
+        settings = self.members[0].settings
+        return settings.data.model_dump_json(exclude=_SAME_IMAGES) if settings else ""
+
+
+@dataclass
+class Leaderboard:
+    keys: list[str]
+    rows: list[Row]
+    notes: list[str]
+    """Whether each leader's margin is real, and what could not be ranked."""
+
+    def cells(self) -> tuple[list[str], list[list[Any]]]:
+        """The header and the rows; None stands for an empty cell."""
+        metrics = sorted({row.metric for row in self.rows if row.metric}) or ["accuracy"]
+        scores = [f"val_{metric}_{part}" for metric in metrics for part in ("mean", "std")]
+        header = ["rank", *self.keys, "runs", *scores, "status", "health", "folders"]
+        return header, [
+            [
+                row.rank,
+                *(row.labels.get(key) for key in self.keys),
+                len(row.members),
+                *(
+                    round(value, 4) if value is not None and metric == row.metric else None
+                    for metric in metrics
+                    for value in (row.mean, row.deviation)
+                ),
+                row.status,
+                row.verdict,
+                " ".join(member.run.path.name for member in row.members),
+            ]
+            for row in self.rows
+        ]
+
+    def csv(self) -> str:
+        header, rows = self.cells()
+        text = io.StringIO()
+        csv.writer(text).writerows(
+            [to_cell(cell) if isinstance(cell, str) else cell for cell in row]
+            for row in (header, *rows)
+        )
+        return text.getvalue()
+
+    def table(self) -> Table:
+        header, rows = self.cells()
+        table = Table(box=None, pad_edge=False)
+        for name in header:
+            table.add_column(
+                name.replace("_", " ") if name.startswith("val_") else name, overflow="fold"
+            )
+        for row in rows:
+            table.add_row(*map(shown_value, row))
+        return table
+
+
+def shown_value(value: Any) -> str:
+    return "" if value is None else f"{value:.4g}" if isinstance(value, float) else str(value)
+
+
+def differences(runs: Sequence[RunFolder]) -> list[dict[str, Any]]:
+    """Each run's values of the keys on which the runs disagree."""
+    flat = [flatten(run.read_settings(trust_code=True).model_dump(mode="json")) for run in runs]
+    keys = dict.fromkeys(key for values in flat for key in values)
+    differing = [key for key in keys if any(values.get(key) != flat[0].get(key) for values in flat)]
+    return [{key: values.get(key) for key in differing} for values in flat]
+
+
+def rank(jobs: Sequence[tuple[RunFolder, dict[str, Any]]]) -> Leaderboard:
+    """Rank runs, each given with the values that tell it from the others."""
+    rows: dict[str, Row] = {}
+    for run, labels in jobs:
+        setting = {key: value for key, value in labels.items() if key not in REPEATS}
+        settings = run.read_settings(trust_code=True) if run.config_file.is_file() else None
+        member = Member(run, settings, run.result if run.started else None)
+        rows.setdefault(json.dumps(setting, sort_keys=True), Row(setting, [])).members.append(
+            member
+        )
+
+    contests: dict[str, list[Row]] = defaultdict(list)
+    for row in rows.values():
+        if row.scores:
+            contests[row.images].append(row)
+    notes = []
+    for contest in contests.values():
+        # A setting that fails on some seeds must not win on the strength of the others.
+        contest.sort(key=lambda row: (len(row.scores) < len(row.members), -(row.mean or 0)))
+        if len(contest) > 1 or len(contests) == 1:
+            for place, row in enumerate(contest, 1):
+                row.rank = place
+        if len(contest) > 1:
+            notes.append(_margin(*contest[:2]))
+    if len(contests) > 1:
+        notes.append(
+            "Settings scored on different validation images are not ranked against each other."
+        )
+    unscored = [row for row in rows.values() if not row.scores]
+    if any(row.status == "finished" for row in unscored):
+        notes.append("Settings with no validation data are not ranked.")
+    ordered = [row for contest in contests.values() for row in contest] + unscored
+    return Leaderboard(
+        list(dict.fromkeys(k for row in rows.values() for k in row.labels)), ordered, notes
+    )
+
+
+def _margin(first: Row, second: Row) -> str:
+    """Student's t test at 95%, with the two settings' deviations pooled."""
+    margin = (first.mean or 0) - (second.mean or 0)
+    if margin < 0:
+        return (
+            "The runner-up scores higher, but ranks lower because some of its runs did not finish."
+        )
+    counts = [len(first.scores), len(second.scores)]
+    lead = f"The leader's margin is {margin:.2f} points"
+    if (freedom := sum(counts) - 2) == 0:
+        return f"{lead}; with one run each, it may be noise between seeds. Add seed=0,1,2 to tell."
+    squares = sum((len(row.scores) - 1) * (row.deviation or 0) ** 2 for row in (first, second))
+    critical = {1: 12.71, 2: 4.30}.get(freedom, 1.96 + 2.37 / freedom + 3.7 / freedom**2)
+    noise = critical * math.sqrt(squares / freedom * sum(1 / count for count in counts))
+    side = "within" if margin <= noise else "beyond"
+    return f"{lead}: {side} the noise between seeds (±{noise:.2f} at 95%)."

@@ -1,0 +1,77 @@
+"""Continue a stored run, with the changes that can apply to one."""
+
+from collections.abc import Sequence
+
+from cnn_lab import claims
+from cnn_lab.console import command, console, shown
+from cnn_lab.errors import UserError
+from cnn_lab.hardware import tune_process
+from cnn_lab.ranks import is_writer
+from cnn_lab.runs import RunFolder
+from cnn_lab.settings import Settings
+from cnn_lab.settings.compose import Composer
+from cnn_lab.settings.overrides import flatten, is_hydra_key, parse
+
+_CHANGEABLE = (
+    "trainer.",
+    "optimizer.",
+    "augment.",
+    "health.",
+    "loggers.",
+    "data.root",
+    "data.table",
+    "data.url",
+)
+_FIXED = ("optimizer.type", "trainer.accumulate_grad_batches", "trainer.ema")
+
+
+def resume(run: RunFolder, words: Sequence[str], composer: Composer, trust_code: bool) -> None:
+    stored, overrides = run.read_settings(trust_code), parse(words)
+    settings = composer.revise(stored, overrides)
+    for key in [*_changed(stored, settings), *filter(is_hydra_key, overrides)]:
+        if key in _FIXED or not key.startswith(_CHANGEABLE):
+            raise _refuse(run, f"{key} cannot change in the middle of a run.")
+    if settings == stored and run.started and run.result.status == "finished":
+        console.print(
+            f"{shown(run.path)} is finished. To train it further, raise the limit: "
+            f"{run.resume_command} trainer.max_epochs={2 * run.result.epochs}"
+        )
+        return
+
+    from cnn_lab.data.module import ImageData
+    from cnn_lab.job import Job
+
+    tune_process()
+    if not is_writer():
+        Job(settings, run).settle().follow()
+        return
+    with claims.locked(run.path):
+        job = Job(settings, run).settle()
+        done, total = job.progress.step, job.data.total_steps
+        if total < done:
+            raise UserError(
+                f"The run has taken {done:,} steps, more than the new limit of {total:,}. "
+                "Raise trainer.max_epochs or trainer.max_steps."
+            )
+        before = ImageData(stored, job.data.dataset)
+        if before.steps_per_epoch != job.data.steps_per_epoch:
+            raise _refuse(run, "That many trainer.devices would change the steps in an epoch.")
+        if done and total != before.total_steps and settings.schedule.type != "constant":
+            raise _refuse(
+                run,
+                f"schedule={settings.schedule.type} was laid out over {before.total_steps:,} "
+                "steps, so trainer.max_epochs and trainer.max_steps cannot change.",
+            )
+        job.train(run, words)
+
+
+def _changed(stored: Settings, settings: Settings) -> list[str]:
+    old, new = (flatten(s.model_dump(mode="json")) for s in (stored, settings))
+    return [key for key in old | new if old.get(key) != new.get(key)]
+
+
+def _refuse(run: RunFolder, problem: str) -> UserError:
+    restart = command("cnn-lab", "repeat", run.path, f"model.init_from={shown(run.path)}")
+    return UserError(
+        f"{problem} Start a new run from these weights, adding your changes: {restart}"
+    )

@@ -1,0 +1,120 @@
+"""`KEY=VALUE` words: parsing them, and applying them to plain values."""
+
+import copy
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.core.override_parser.types import IntervalSweep, RangeSweep, Transformer
+from hydra.errors import HydraException
+
+from cnn_lab.errors import UserError
+
+GROUPS = ("data", "model", "loss", "optimizer", "schedule", "augment", "experiment")
+PATH_KEYS = ("data.root", "data.table", "data.url", "model.init_from")
+FOLDER_KEYS = ("hydra.run.dir", "hydra.sweep.dir")
+LIMITS = {"trainer.max_epochs", "trainer.max_steps"}
+MAX_JOBS = 10_000
+
+Overrides = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Axis:
+    """A swept key's values: a list of choices, or the two ends of an interval."""
+
+    values: list[Any]
+    continuous: bool = False
+    log: bool = False
+
+
+def parse(words: Sequence[str], sweep: bool = False) -> Overrides:
+    """Values by key, with an `Axis` for each swept key. Hydra's own keys keep their text."""
+    overrides: Overrides = {}
+    for word in words:
+        key, equals, text = word.partition("=")
+        if not equals or not key.strip("+"):
+            raise UserError(f"Cannot read {word!r}. Write KEY=VALUE, as in optimizer.lr=3e-4.")
+        key = key.lstrip("+")
+        if key in PATH_KEYS + FOLDER_KEYS:
+            value = _parse_path(text, sweep and key in PATH_KEYS)
+        else:
+            value = text if is_hydra_key(key) else _parse_value(word, text)
+        if isinstance(value, Axis) and not sweep:
+            raise UserError(f"{word} gives several values. Add -m to sweep over them.")
+        overrides[key] = value
+    return overrides
+
+
+def is_hydra_key(key: str) -> bool:
+    return key.startswith(("hydra.", "hydra/"))
+
+
+def _parse_path(text: str, sweep: bool) -> Any:
+    # Hydra's grammar rejects many ordinary paths, and reads some as numbers.
+    if text in ("", "null"):
+        return None
+    if sweep and "," in text and not Path(text).expanduser().exists():
+        return Axis([_parse_path(part, sweep=False) for part in text.split(",")])
+    quoted = len(text) > 1 and text[0] == text[-1] and text[0] in "'\""
+    return text[1:-1] if quoted else text
+
+
+def _parse_value(word: str, text: str) -> Any:
+    try:
+        parsed = OverridesParser.create().parse_override(f"key={text}")
+    except HydraException as error:
+        if any(mark in text for mark in "([{"):
+            raise UserError(f"Cannot read {word}: {str(error).splitlines()[0]}") from error
+        return text  # such as a name in another script
+    if not parsed.is_sweep_override():
+        return parsed.value()
+    sweep = parsed.value()
+    if isinstance(sweep, IntervalSweep):
+        return Axis([sweep.start, sweep.end], continuous=True, log="log" in sweep.tags)
+    if (
+        isinstance(sweep, RangeSweep)
+        and (sweep.stop - sweep.start) / (sweep.step or 1e-99) > MAX_JOBS
+    ):
+        raise UserError(f"{word} gives over {MAX_JOBS:,} values. Use a larger step.")
+    if parsed.is_choice_sweep() or parsed.is_range_sweep():
+        values = parsed.sweep_iterator(Transformer.encode)
+        return Axis([getattr(value, "text", value) for value in values])
+    raise UserError(f"Cannot sweep {word}. List the values, as in loss=softmax,sigmoid.")
+
+
+def apply(values: dict[str, Any], overrides: Overrides) -> dict[str, Any]:
+    """A copy of `values` with the overrides of single keys set; groups are chosen elsewhere."""
+    values = copy.deepcopy(values)
+    changes = {k: v for k, v in overrides.items() if k not in GROUPS and not is_hydra_key(k)}
+    if LIMITS & changes.keys():
+        changes = dict.fromkeys(LIMITS) | changes  # a limit from a file must not cut this one short
+    for key, value in changes.items():
+        *parents, last = key.replace("model.blocks.", "model.edits.", 1).split(".")
+        node = values
+        for parent in parents:
+            if node.get(parent) is None:
+                node[parent] = {}
+            node = node[parent]
+            if not isinstance(node, dict):
+                raise UserError(f"Cannot set {key}: {parent} is a single value, {node!r}.")
+        node[last] = copy.deepcopy(value)
+    return values
+
+
+def flatten(values: dict[str, Any], prefix: str = "") -> Overrides:
+    """The reverse of `apply`: every value under the key that a user would type."""
+    flat: Overrides = {}
+    for key, value in values.items():
+        if key == "blocks" and isinstance(value, list):
+            flat[prefix + key] = [block["name"] for block in value]
+            for block in value:
+                settings = {k: v for k, v in block.items() if k != "name"}
+                flat |= flatten(settings, f"model.blocks.{block['name']}.")
+        elif isinstance(value, dict):
+            flat |= flatten(value, f"{prefix}{key}.")
+        else:
+            flat[prefix + key] = value
+    return flat

@@ -1,0 +1,1 @@
+"""Many runs: check, launch, search, rank."""

@@ -1,0 +1,83 @@
+"""The sweep folder's format: `sweep.json`, and a numbered run folder for each job."""
+
+from pathlib import Path
+from typing import Any
+
+from pydantic import BaseModel, ValidationError
+
+from cnn_lab.errors import UserError
+from cnn_lab.runs import FORMAT, RunFolder
+from cnn_lab.settings.overrides import Axis
+from cnn_lab.settings.training import SearchSettings
+from cnn_lab.storage import write_text
+
+Labels = dict[str, Any]
+"""A job's values of the swept keys."""
+
+
+class Template(BaseModel):
+    """The composed config for one choice of the swept groups, checked before the first trial."""
+
+    labels: Labels
+    values: dict[str, Any]
+    keys: list[str]
+    """The searched keys that this choice has."""
+
+
+class Search(BaseModel):
+    settings: SearchSettings
+    seed: int
+    axes: dict[str, Axis]
+    templates: list[Template]
+
+
+class Plan(BaseModel):
+    format: int = FORMAT
+    jobs: list[Labels]
+    """A search adds its trials as it draws them."""
+    launcher: dict[str, Any]
+    search: Search | None = None
+
+
+class SweepFolder:
+    def __init__(self, path: str | Path) -> None:
+        self.path = Path(path).expanduser().absolute()
+        self.plan_file = self.path / "sweep.json"
+        self.study_file = self.path / "study.log"
+        self.leaderboard_file = self.path / "leaderboard.csv"
+        self.report_file = self.path / "report.html"
+
+    @property
+    def exists(self) -> bool:
+        return self.plan_file.is_file()
+
+    def job(self, number: int) -> RunFolder:
+        return RunFolder(self.path / str(number))
+
+    def waiting(self) -> list[int]:
+        """The jobs that are still to be started or continued."""
+        return [n for n in range(len(self.read_plan().jobs)) if _is_waiting(self.job(n))]
+
+    def read_plan(self) -> Plan:
+        try:
+            plan = Plan.model_validate_json(self.plan_file.read_bytes())
+        except ValidationError as error:
+            raise UserError(f"{self.plan_file} is damaged: {error}") from error
+        if plan.format > FORMAT:
+            raise UserError(f"{self.path} is in format {plan.format}. Upgrade cnn-lab.")
+        return plan
+
+    def write_plan(self, plan: Plan) -> None:
+        write_text(self.plan_file, plan.model_dump_json(indent=1))
+
+    def labelled_jobs(self) -> list[tuple[RunFolder, Labels]]:
+        return [(self.job(number), labels) for number, labels in enumerate(self.read_plan().jobs)]
+
+
+def _is_waiting(run: RunFolder) -> bool:
+    if not run.started:
+        return run.config_file.is_file()
+    result = run.result
+    # A failure is tried again, unless it was the health verdict that ended the job.
+    accident = result.status == "failed" and result.health.verdict != "broken"
+    return accident or result.status in ("running", "interrupted")

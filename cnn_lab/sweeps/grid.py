@@ -1,0 +1,61 @@
+"""Turn swept keys into distinct jobs with valid settings."""
+
+import itertools
+import math
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+from cnn_lab.errors import UnknownKeyError, UserError
+from cnn_lab.settings import Settings
+from cnn_lab.settings.compose import Composer
+from cnn_lab.settings.overrides import MAX_JOBS, Axis, Overrides
+from cnn_lab.sweeps.folder import Labels
+
+Planned = tuple[Labels, Settings]
+
+
+def words(labels: Labels) -> list[str]:
+    return [f"{key}={'null' if value is None else value}" for key, value in labels.items()]
+
+
+@contextmanager
+def blaming(labels: Labels) -> Iterator[None]:
+    try:
+        yield
+    except UserError as error:
+        where = f"In the job with {' '.join(words(labels))}: " * bool(labels)
+        raise UserError(f"{where}{error}") from error
+
+
+def combinations(axes: dict[str, Axis]) -> list[Labels]:
+    if (count := math.prod(len(axis.values) for axis in axes.values())) > MAX_JOBS:
+        raise UserError(
+            f"That is {count:,} jobs, over {MAX_JOBS:,}. Sample them with search.trials=N."
+        )
+    if count == 0:
+        raise UserError("A swept key has no values. Check the ends of its range.")
+    values = itertools.product(*(axis.values for axis in axes.values()))
+    return [dict(zip(axes, combination, strict=True)) for combination in values]
+
+
+def plan_jobs(composer: Composer, fixed: Overrides, jobs: Sequence[Labels]) -> list[Planned]:
+    """A key on the command line applies to the jobs that have it, and is refused if none has."""
+    planned: dict[str, Planned] = {}
+    misses: Counter[str] = Counter()
+    for labels in jobs:
+        overrides = fixed | labels
+        with blaming(labels):
+            while True:
+                try:
+                    settings = composer.settings(overrides)
+                    break
+                except UnknownKeyError as error:
+                    keys = [key for key in overrides if f"{key}.".startswith(f"{error.key}.")]
+                    misses.update(keys)
+                    if not keys or misses[keys[0]] == len(jobs):
+                        raise
+                    overrides = {k: v for k, v in overrides.items() if k not in keys}
+        applied = {key: value for key, value in labels.items() if key in overrides}
+        planned.setdefault(settings.model_dump_json(), (applied, settings))
+    return list(planned.values())

@@ -1,0 +1,165 @@
+"""A sweep from end to end: check every job, store them, launch, rank."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from omegaconf import OmegaConf
+
+from cnn_lab import claims
+from cnn_lab.console import command, console, shown
+from cnn_lab.errors import UserError
+from cnn_lab.ranks import is_writer, launched
+from cnn_lab.report.ranking import Leaderboard, rank
+from cnn_lab.runs import RunFolder, SplitRow
+from cnn_lab.settings.compose import Composer
+from cnn_lab.settings.overrides import Axis, Overrides, parse
+from cnn_lab.signals import Interrupted
+from cnn_lab.storage import write_text
+from cnn_lab.sweeps.folder import Plan, SweepFolder
+from cnn_lab.sweeps.grid import Planned, blaming, combinations, plan_jobs
+from cnn_lab.sweeps.launch import Launcher
+
+REQUEUES = 20  # of a Slurm job that reaches its time limit
+
+
+def start_sweep(composer: Composer, overrides: Overrides) -> bool:
+    """Whether every job ended well."""
+    in_file = composer.hydra(overrides).sweeper.params or {}
+    overrides = parse([f"{key}={text}" for key, text in in_file.items()], sweep=True) | overrides
+    axes = {key: value for key, value in overrides.items() if isinstance(value, Axis)}
+    fixed = {key: value for key, value in overrides.items() if key not in axes}
+    launcher = _launcher(composer, fixed)
+    search = None
+    jobs = plan_jobs(composer, fixed, combinations(axes)) if "search.trials" not in fixed else []
+    if not jobs or jobs[0][1].search.trials:
+        from cnn_lab.sweeps.search import plan_search
+
+        search, jobs = plan_search(composer, fixed, axes)
+    elif any(axis.continuous for axis in axes.values()):
+        raise UserError("An interval() is searched, not swept. Add search.trials=20.")
+    elif "data.fold" not in overrides:
+        jobs = [fold for job in jobs for fold in _folds(job)]
+    if launched() and (search or launcher.option != "basic"):
+        raise UserError("Under torchrun, a sweep cannot search or use hydra/launcher. Drop one.")
+    wanted = composer.folder("hydra.sweep.dir", fixed, jobs[0][1])
+    if not is_writer():
+        from cnn_lab.job import Job
+
+        for _, settings in jobs:
+            Job(settings).settle().follow()
+        return True
+    claims.refuse_used(wanted)
+    splits = _check(jobs, launcher, search is not None)
+
+    with claims.claim(wanted) as path:
+        sweep, stored = SweepFolder(path), [] if search else jobs
+        for number, (_, settings) in enumerate(stored):
+            sweep.job(number).create(settings, splits[number])
+        labels = [labels for labels, _ in stored]
+        sweep.write_plan(Plan(jobs=labels, launcher=launcher.settings, search=search))
+        count = f"{search.settings.trials} trials" if search else f"{len(jobs)} jobs"
+        console.print(f"Checked. Running {count} in {shown(path)}")
+        return _finish(sweep, launcher, trust_code=True)
+
+
+def resume_sweep(
+    sweep: SweepFolder, composer: Composer, overrides: Overrides, trust_code: bool
+) -> bool:
+    for key in overrides:
+        if not key.startswith(("hydra/launcher", "hydra.launcher.")):
+            raise UserError(
+                f"{key} cannot change in a sweep; only hydra/launcher can. To change one job: "
+                f"{sweep.job(0).resume_command} {key}=…"
+            )
+    plan = sweep.read_plan()
+    launcher = _launcher(composer, overrides) if overrides else Launcher(plan.launcher)
+    if not overrides and not trust_code and launcher.names_commands:
+        raise UserError(
+            f"{sweep.plan_file} names commands to run. If you trust it, add --trust-code."
+        )
+    for number in sweep.waiting():
+        sweep.job(number).read_settings(trust_code)
+    if not is_writer():
+        launcher.launch(sweep, sweep.waiting())
+        return True
+    with claims.locked(sweep.path):
+        return _finish(sweep, launcher, trust_code)
+
+
+def write_leaderboard(sweep: SweepFolder) -> Leaderboard:
+    board = rank(sweep.labelled_jobs())
+    write_text(sweep.leaderboard_file, board.csv())
+    return board
+
+
+def _launcher(composer: Composer, overrides: Overrides) -> Launcher:
+    node = composer.hydra(overrides).launcher
+    settings: Any = OmegaConf.to_container(node, resolve=True)
+    if settings.get("max_num_timeout") == 0 and "hydra.launcher.max_num_timeout" not in overrides:
+        settings["max_num_timeout"] = REQUEUES
+    return Launcher(settings)
+
+
+def _folds(job: Planned) -> list[Planned]:
+    labels, settings = job
+    if not settings.data.folds:
+        return [job]
+    parts = (settings.data.model_copy(update={"fold": fold}) for fold in range(settings.data.folds))
+    return [
+        (labels | {"data.fold": d.fold}, settings.model_copy(update={"data": d})) for d in parts
+    ]
+
+
+def _check(jobs: Sequence[Planned], launcher: Launcher, searching: bool) -> list[list[SplitRow]]:
+    """Check the data, shapes and devices of each job, and give its split."""
+    from cnn_lab.job import Job
+    from cnn_lab.training import cluster, machine
+
+    checked: dict[str, list[SplitRow]] = {}
+    splits = []
+    for labels, settings in jobs:
+        key = settings.model_dump_json(include={"data", "model", "loss", "loggers"})
+        with blaming(labels):
+            if key not in checked:
+                dataset = Job(settings).data.dataset
+                if searching and not dataset.counts["val"]:
+                    raise UserError("A search needs validation data. Set data.val_fraction=0.1.")
+                checked[key] = dataset.split_rows()
+            if launcher.is_local:  # a login node has other devices than the cluster
+                cluster.check(settings.trainer)
+                machine.accelerator(settings.trainer)
+        splits.append(checked[key])
+    return splits
+
+
+def _finish(sweep: SweepFolder, launcher: Launcher, trust_code: bool) -> bool:
+    resume = RunFolder(sweep.path).resume_command
+    try:
+        if search := sweep.read_plan().search:
+            from cnn_lab.sweeps.search import run_search
+
+            run_search(sweep, search, launcher, trust_code)
+        else:
+            launcher.launch(sweep, sweep.waiting())
+    except Interrupted:
+        write_leaderboard(sweep)
+        queued = "" if launcher.is_local else " Submitted jobs go on."
+        console.print(f"Interrupted.{queued} Finish the sweep with: {resume}", style="yellow")
+        raise
+    board = write_leaderboard(sweep)
+    console.print("", board.table(), *board.notes, sep="\n")
+    try:
+        from cnn_lab.report.comparison import write_comparison
+
+        write_comparison(sweep.report_file, board)
+    except Exception as error:  # a page is never worth a sweep
+        console.print(f"The report could not be drawn: {error!r}", style="yellow")
+    if board.rows and board.rows[0].rank:
+        best = board.rows[0].members[0].run.path
+        console.print(f"Train the best setting again with: {command('cnn-lab', 'repeat', best)}")
+    console.print(f"Sweep folder: {shown(sweep.path)} (leaderboard.csv, report.html)")
+    statuses = [member.status for row in board.rows for member in row.members]
+    if bad := sum(status not in ("finished", "pruned") for status in statuses):
+        again = f" Try what is left with: {resume}" if sweep.waiting() else ""
+        console.print(f"{bad} of {len(statuses)} jobs did not finish.{again}", style="red")
+    return not bad

@@ -1,0 +1,1 @@
+"""The LightningModule, and what keeps a run safe while Lightning trains it."""

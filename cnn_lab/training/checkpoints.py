@@ -1,0 +1,114 @@
+"""Lightning checkpoints of plain tensors and values, written whole or not at all."""
+
+import io
+from pathlib import Path
+from typing import Any
+
+import pytorch_lightning as pl
+import torch
+from pydantic import BaseModel, Field
+
+from cnn_lab.errors import UserError
+from cnn_lab.runs import RunFolder
+from cnn_lab.storage import atomic_write
+from cnn_lab.training.module import Classifier
+
+
+class Best(BaseModel):
+    step: int
+    epoch: int
+    merit: tuple[float, float]
+    """The validation metric, then minus the loss: larger is better."""
+
+
+class Progress(BaseModel):
+    """All that a resumed run needs beside the weights and the optimiser's moments."""
+
+    step: int = 0
+    epoch: int = 0
+    """Epochs begun."""
+    best: Best | None = None
+    seconds: float = 0.0
+    images: int = 0
+    training_seconds: float = 0.0
+    unlogged: list[float] = [0.0, 0.0, 0.0]
+    """The sums of loss, correct answers and images since the last logged step."""
+    log_sizes: dict[str, int] = Field(default_factory=dict)
+    """The length of each log file, to which a resumed run cuts it back."""
+
+
+def save(
+    path: Path,
+    classifier: Classifier,
+    progress: Progress,
+    optimizer: torch.optim.Optimizer | None = None,
+) -> None:
+    checkpoint = {
+        "pytorch-lightning_version": pl.__version__,
+        "epoch": progress.epoch - 1,
+        "global_step": progress.step,
+        "hyper_parameters": dict(classifier.hparams),
+        "state_dict": classifier.state_dict(),
+    }
+    if optimizer is not None:
+        checkpoint["optimizer_states"] = [optimizer.state_dict()]
+        checkpoint["lr_schedulers"] = []
+        checkpoint["progress"] = progress.model_dump()
+    # Through memory, since torch turns a full disk's OSError into a puzzle.
+    buffer = io.BytesIO()
+    torch.save(checkpoint, buffer)
+    path.parent.mkdir(exist_ok=True)
+    with atomic_write(path) as file:
+        file.write(buffer.getbuffer())
+
+
+def read(path: Path) -> dict[str, Any]:
+    try:
+        return torch.load(path, map_location="cpu", weights_only=True)
+    except Exception as error:
+        raise UserError(
+            f"{path} is damaged, or holds more than weights ({type(error).__name__}). "
+            "Restore it from a copy."
+        ) from error
+
+
+def read_best(run: RunFolder) -> dict[str, Any]:
+    """The best checkpoint or, in a run stopped during its first epoch, the last."""
+    for path in (run.best_checkpoint, run.last_checkpoint):
+        if path.is_file():
+            return read(path)
+    raise UserError(f"{run.path} has no checkpoint. Train it further with: {run.resume_command}")
+
+
+def load_weights(classifier: Classifier, checkpoint: dict[str, Any], run: RunFolder) -> None:
+    try:
+        classifier.load_state_dict(checkpoint["state_dict"])
+    except (RuntimeError, KeyError) as error:
+        raise UserError(
+            f"The checkpoint does not fit {run.config_file}. Undo any edit to that file.\n{error}"
+        ) from error
+
+
+def start_from(classifier: Classifier, source: RunFolder) -> None:
+    """Take another run's best weights; the last block stays new if the classes differ."""
+    stored = read_best(source)["state_dict"]
+    prefix = "average." if any(key.startswith("average.") for key in stored) else "network."
+    network = classifier.network
+    last = f"blocks.{classifier.settings.model.blocks[-1].name}."
+    same_classes = source.result.classes == classifier.classes
+    if source.read_settings(trust_code=True).model.normalize != classifier.settings.model.normalize:
+        raise UserError(
+            f"model.init_from: {source.path} has another model.normalize. Use the same."
+        )
+    weights = network.state_dict()
+    for key, own in weights.items():
+        if same_classes or not key.startswith(last):
+            theirs = stored.get(prefix + key)
+            if theirs is None or theirs.shape != own.shape:
+                raise UserError(
+                    f"model.init_from: {source.path} has no {key} of shape {list(own.shape)}. "
+                    "Use the same model and model.image_size as that run."
+                )
+            weights[key] = theirs
+    network.load_state_dict(weights)
+    classifier.restart_average()

@@ -1,0 +1,81 @@
+"""The processes of one run under DDP: started by torchrun or Slurm, or else by the run itself."""
+
+import os
+import subprocess
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import torch
+from lightning_fabric.plugins.environments import (
+    ClusterEnvironment,
+    LightningEnvironment,
+    SLURMEnvironment,
+)
+from lightning_fabric.plugins.environments.lightning import find_free_network_port
+
+from cnn_lab.errors import UserError
+from cnn_lab.ranks import launched
+from cnn_lab.settings.training import TrainerSettings
+
+
+def world_size(trainer: TrainerSettings) -> int:
+    return trainer.devices * trainer.num_nodes
+
+
+def check(trainer: TrainerSettings) -> None:
+    ranks = launched()
+    if ranks and ranks[1] != world_size(trainer):
+        raise UserError(
+            f"{ranks[1]} processes were launched, but trainer.devices × trainer.num_nodes is "
+            f"{world_size(trainer)}. Set them to the processes per machine and the machines."
+        )
+    if not ranks and trainer.num_nodes > 1:
+        raise UserError(
+            f"trainer.num_nodes={trainer.num_nodes} needs a launcher on each machine: torchrun "
+            f"--nnodes {trainer.num_nodes} --node-rank N --master-addr HOST -m cnn_lab …"
+        )
+
+
+def environment() -> ClusterEnvironment:
+    if launched() and "RANK" not in os.environ:
+        return SLURMEnvironment(auto_requeue=False)
+    return LightningEnvironment()
+
+
+@contextmanager
+def processes(trainer: TrainerSettings, folder: Path) -> Iterator[None]:
+    """Start this run's other processes, unless a launcher has, and end them afterwards.
+
+    Lightning's own `ddp` would run the user's whole command again, sweep and all, in each.
+    """
+    if launched() or trainer.devices == 1:
+        yield
+        return
+    before = dict(os.environ)
+    os.environ.update(
+        MASTER_ADDR="127.0.0.1",
+        MASTER_PORT=str(find_free_network_port()),
+        WORLD_SIZE=str(trainer.devices),
+        RANK="0",
+        LOCAL_RANK="0",
+    )
+    children = [
+        subprocess.Popen(
+            [sys.executable, "-m", "cnn_lab.follower", str(folder)],
+            env=os.environ | {"RANK": str(rank), "LOCAL_RANK": str(rank)},
+            start_new_session=True,  # Ctrl-C reaches them through this process, at a safe step
+        )
+        for rank in range(1, trainer.devices)
+    ]
+    try:
+        yield
+    finally:
+        for child in children:
+            child.kill()
+            child.wait()
+        if torch.distributed.is_initialized():
+            torch.distributed.destroy_process_group()
+        os.environ.clear()
+        os.environ.update(before)

@@ -1,0 +1,77 @@
+"""Hand the rest of a run to Lightning's Trainer."""
+
+import math
+from typing import Any
+
+import pytorch_lightning as pl
+from pytorch_lightning.strategies import DDPStrategy
+from rich.progress import MofNCompleteColumn, Progress
+
+from cnn_lab.console import console
+from cnn_lab.training import cluster, machine
+from cnn_lab.training.supervisor import Stop, Supervisor, check_patience
+
+
+class ProgressBar(pl.Callback):
+    """One bar over the whole run. Lightning's own would count a resumed run from zero."""
+
+    def __init__(self, supervisor: Supervisor) -> None:
+        self.progress = supervisor.progress
+        *columns, remaining = Progress.get_default_columns()
+        self.bar = Progress(
+            *columns,
+            MofNCompleteColumn(),
+            remaining,
+            console=console,
+            transient=True,
+            refresh_per_second=2,
+        )
+        self.task = self.bar.add_task(
+            "Training", total=supervisor.data.total_steps, completed=self.progress.step
+        )
+
+    def on_train_start(self, *_: Any) -> None:
+        self.bar.start()
+
+    def on_train_batch_end(self, *_: Any) -> None:
+        self.bar.update(self.task, completed=self.progress.step)
+
+    def on_train_end(self, *_: Any) -> None:
+        self.bar.stop()
+
+    on_exception = on_train_end
+
+
+def fit(supervisor: Supervisor, show_bar: bool) -> Stop | None:
+    """Train from the supervisor's progress to the limit, or say what stopped it sooner."""
+    classifier, data, progress = supervisor.classifier, supervisor.data, supervisor.progress
+    settings = data.settings.trainer
+    data.steps = range(progress.step, data.total_steps)
+    classifier.first_step, classifier.total_steps = progress.step, data.total_steps
+    if not data.steps:
+        return None
+    trainer = pl.Trainer(
+        accelerator=machine.accelerator(settings),
+        devices=settings.devices,
+        num_nodes=settings.num_nodes,
+        strategy=DDPStrategy() if cluster.world_size(settings) > 1 else "auto",
+        plugins=[cluster.environment()],
+        max_epochs=math.ceil(data.total_steps / data.steps_per_epoch)
+        - progress.step // data.steps_per_epoch,
+        accumulate_grad_batches=settings.accumulate_grad_batches,
+        limit_val_batches=None if data.dataset.counts["val"] else 0,
+        reload_dataloaders_every_n_epochs=1,  # the first and last epochs may be partial
+        callbacks=[supervisor, *([ProgressBar(supervisor)] if show_bar else [])],
+        num_sanity_val_steps=0,
+        use_distributed_sampler=False,
+        logger=False,
+        enable_checkpointing=False,
+        enable_model_summary=False,
+        enable_progress_bar=False,
+    )
+    try:
+        check_patience(progress, data)
+        trainer.fit(classifier, datamodule=data)
+    except Stop as stop:
+        return stop
+    return None
