@@ -121,12 +121,23 @@ class Conv(Layer):
             settings, settings.channels, in_shape[0] // self.groups, self.kernel, self.kernel
         )
 
-    def forward(self, x: Tensor) -> Tensor:
+    @torch.no_grad()
+    def whiten(self, x: Tensor) -> None:
+        """Make the filters the scaled eigenvectors of the patches of `x`, and their negatives."""
+        patches = F.unfold(x, self.kernel, padding=self.after, stride=self.kernel)
+        patches = patches.mT.flatten(0, 1).double()
+        variances, axes = torch.linalg.eigh(patches.T @ patches / len(patches))
+        filters = (axes / (variances + 5e-4).sqrt()).T.flip(0)  # the strongest first
+        filters = torch.stack([filters, -filters], 1).reshape(-1, *self.weight.shape[1:])
+        self.weight[: len(filters)] = filters[: len(self.weight)]
+
+    def convolve(self, x: Tensor) -> Tensor:
         if self.after > self.before:
             x = F.pad(x, (0, 1, 0, 1))
-        return self.finish(
-            F.conv2d(x, self.weight, self.bias, self.stride, self.before, groups=self.groups)
-        )
+        return F.conv2d(x, self.weight, self.bias, self.stride, self.before, groups=self.groups)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.finish(self.convolve(x))
 
 
 class Dense(Layer):

@@ -1,0 +1,1 @@
+"""Faster equivalents of single layers and short chains of them, compiled for this CPU."""

@@ -1,0 +1,141 @@
+"""Compile a kernel for the shapes it is called with, cache it, and run it on torch's threads."""
+
+import contextlib
+import ctypes
+import functools
+import hashlib
+import threading
+from collections.abc import Callable
+from typing import Any
+
+import llvmlite.binding as llvm
+import torch
+from torch import Tensor
+
+from cnn_lab import hardware
+from cnn_lab.data.home import data_home
+from cnn_lab.kernels import vectors
+from cnn_lab.kernels.vectors import Array, Value, emit
+from cnn_lab.storage import atomic_write
+
+# Every OpenMP thread enters here and claims parts of the work until none is left. The call is
+# an array of integers: parts claimed, parts, scratch memory, then two for each argument.
+_TEMPLATE = """
+define void @kernel(ptr noalias %call) nounwind "min-legal-vector-width"="512" {{
+  {cells}
+  %threads.at = getelementptr i64, ptr %call, i64 1
+  %threads = load i64, ptr %threads.at
+  %memory.at = getelementptr i64, ptr %call, i64 2
+  %memory = load ptr, ptr %memory.at
+  br label %claim
+claim:
+  %thread = atomicrmw add ptr %call, i64 1 monotonic
+  %more = icmp slt i64 %thread, %threads
+  br i1 %more, label %work, label %done
+work:
+  %scratch = getelementptr [{scratch_bytes} x i8], ptr %memory, i64 %thread
+  {lines}
+  br label %claim
+done:
+  ret void
+}}
+{declarations}
+"""
+_compiling = threading.Lock()
+
+
+def kernel(body: Callable[..., None]) -> Callable[..., None]:
+    """Positional arguments are contiguous tensors, integers or None; keywords are constants."""
+    compiled: dict[Any, tuple[ctypes.c_void_p, int]] = {}
+
+    @functools.wraps(body)
+    def run(*arguments: Tensor | int | None, **constants: Any) -> None:
+        threads = torch.get_num_threads()
+        call, forms = [0, threads, 0], []
+        for argument in arguments:
+            if isinstance(argument, Tensor):
+                assert argument.is_contiguous()
+                call += argument.data_ptr(), argument.shape[0]
+                # Only a lone first dimension is a constant: any other may be the batch.
+                forms.append(
+                    (argument.dtype, argument.dim(), *(argument.shape[1:] or argument.shape))
+                )
+            else:
+                call += 0, argument or 0
+                forms.append(None if argument is None else ())
+        key = (*forms, *constants.items())
+        if key not in compiled:
+            with _compiling:
+                source, scratch_bytes = _trace(body, forms, constants)
+                compiled[key] = _load(source, body.__name__), scratch_bytes
+        function, scratch_bytes = compiled[key]
+        memory = torch.empty(threads * scratch_bytes, dtype=torch.uint8)
+        call[2] = memory.data_ptr()
+        hardware.openmp_parallel()(function, (ctypes.c_int64 * len(call))(*call), threads, 0)
+
+    return run
+
+
+def _trace(
+    body: Callable[..., None], forms: list[Any], constants: dict[str, Any]
+) -> tuple[str, int]:
+    program = vectors.program = vectors.Program()
+
+    def read(kind: str, slot: int) -> Value:
+        return emit(
+            kind, f"load {kind}, {emit('ptr', f'getelementptr i64, ptr %call, i64 {slot}')}"
+        )
+
+    def argument(slot: int, form: Any) -> Array | Value | None:
+        if not form:
+            return None if form is None else read("i64", slot + 1)
+        dtype, rank, *shape = form
+        return Array(read("ptr", slot), dtype, [read("i64", slot + 1), *shape][-rank:])
+
+    body(*(argument(3 + 2 * place, form) for place, form in enumerate(forms)), **constants)
+    text = {key: "\n".join(getattr(program, key)) for key in ("cells", "lines", "declarations")}
+    return _TEMPLATE.format(**text, scratch_bytes=program.scratch_bytes), program.scratch_bytes
+
+
+@functools.cache
+def _backend() -> tuple[llvm.TargetMachine, llvm.ExecutionEngine, str]:
+    llvm.initialize_native_target()
+    llvm.initialize_native_asmprinter()
+    cpu, features = llvm.get_host_cpu_name(), llvm.get_host_cpu_features()
+    if "avx512f" in features and not vectors.AVX512:  # follow ATEN_CPU_CAPABILITY
+        features.update({name: False for name in features if name.startswith("avx512")})
+    target = llvm.Target.from_triple(llvm.get_process_triple())
+    machine, owned = (target.create_target_machine(cpu, features.flatten(), jit=True) for _ in "12")
+    engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), owned)
+    return machine, engine, f"{target.triple} {cpu} {features.flatten()} {llvm.llvm_version_info}"
+
+
+@functools.cache
+def _load(source: str, name: str) -> ctypes.c_void_p:
+    machine, engine, identity = _backend()
+    name = f"{name.strip('_')}_{hashlib.sha256((identity + source).encode()).hexdigest()[:24]}"
+    path = data_home() / "kernels" / f"{name}.o"
+    stored = b""
+    with contextlib.suppress(OSError):
+        stored = path.read_bytes()
+    checksum, code = stored[:32], stored[32:]
+    if checksum != hashlib.sha256(code).digest():  # absent or damaged
+        code = _compile(source.replace("@kernel", f"@{name}"), machine)
+        with contextlib.suppress(OSError):  # without a cache, each run compiles
+            path.parent.mkdir(parents=True, exist_ok=True)
+            with atomic_write(path) as file:
+                file.write(hashlib.sha256(code).digest() + code)
+    engine.add_object_file(llvm.ObjectFileRef.from_data(code))
+    engine.finalize_object()
+    return ctypes.c_void_p(engine.get_function_address(name))
+
+
+def _compile(source: str, machine: llvm.TargetMachine) -> bytes:
+    module = llvm.parse_assembly(source)
+    module.triple, module.data_layout = machine.triple, str(machine.target_data)
+    module.verify()
+    options = llvm.create_pipeline_tuning_options(speed_level=1)
+    options.loop_unrolling = options.loop_vectorization = options.loop_interleaving = False
+    builder = llvm.create_pass_builder(machine, options)
+    builder.getModulePassManager().run(module, builder)
+    return machine.emit_object(module)

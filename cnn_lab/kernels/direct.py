@@ -1,0 +1,168 @@
+"""Convolution by its definition, for few channels: one image at a time, so that it stays in cache."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from cnn_lab.kernels.batch_norm import channel_sums
+from cnn_lab.kernels.compiler import kernel
+from cnn_lab.kernels.pooling import Window, copy, drain, fill, outputs
+from cnn_lab.kernels.products import TILE, column_runs, outer_sum, paired
+from cnn_lab.kernels.vectors import THREAD, Array, grid, loop, pair, runs, scratch, share
+
+
+def _pack(filters: Tensor, dtype: torch.dtype) -> Tensor:
+    """(out, y, x, in) becomes (1, y, floats or pairs along x and in, out)."""
+    filters = filters.flatten(2)
+    if paired(dtype):
+        filters = F.pad(filters.to(dtype), (0, filters.shape[2] % 2)).contiguous().view(torch.int32)
+    return filters.permute(1, 2, 0).contiguous()[None]
+
+
+def _canvas(dtype: torch.dtype, side: int, channels: int) -> Array:
+    """Zeros, with a margin for the second half of a pair."""
+    canvas = scratch(dtype if paired(dtype) else torch.float32, side + 1, side + 1, channels)
+    canvas.clear()
+    return canvas
+
+
+def _correlate(canvas: Array, filters: Array, bias: Array | None, out: Array) -> None:
+    size, depth, channels = filters.shape
+    step = 2 if paired(canvas.dtype) else 1
+    for y in loop(out.shape[0]):
+        for cs in column_runs(channels):
+            for xs in runs(out.shape[1], TILE // len(cs)):
+                terms = (
+                    (
+                        (canvas.spread(y + dy, x, j * step) for x in xs),
+                        [filters[dy, j, c] for c in cs],
+                    )
+                    for dy in loop(size)
+                    for j in loop(depth)
+                )
+                sums = outer_sum(len(xs), len(cs), terms)
+                shifts = [bias[c] if bias else 0 for c in cs]
+                for x, row in zip(xs, sums, strict=True):
+                    for c, total, shift in zip(cs, row, shifts, strict=True):
+                        out[y, x, c] = total + shift
+
+
+def _add_filter_gradient(canvas: Array, grad: Array, total: Array) -> None:
+    """Sum over pixels, so pairs are made of neighbours in a row."""
+    size, depth, channels = total.shape
+    side, step = grad.shape[0], 1
+    if paired(canvas.dtype):
+        pairs, step = scratch(torch.int32, *canvas.shape), 2
+        left, right = canvas.rows(), canvas.crop(0, 1, canvas.shape[0]).rows()
+        for index in grid(left.shape[0] - 1, left.shape[1]):
+            pairs.rows()[index] = pair(left[index], right[index])
+        canvas = pairs
+
+    def gradient(y: Any, x: Any, c: Any) -> Any:
+        return pair(grad[y, x, c], grad[y, x + 1, c]) if step == 2 else grad[y, x, c]
+
+    for cs in column_runs(channels):
+        rows = TILE // len(cs)
+        for dys in runs(size, max(1, rows // depth)):
+            for js in runs(depth, rows):
+                taps = [(dy, j) for dy in dys for j in js]
+                terms = (
+                    (
+                        (canvas.spread(y + dy, x, j) for dy, j in taps),
+                        [gradient(y, x, c) for c in cs],
+                    )
+                    for y in loop(side)
+                    for x in loop(side, step)
+                )
+                for tap, row in zip(taps, outer_sum(len(taps), len(cs), terms), strict=True):
+                    for c, value in zip(cs, row, strict=True):
+                        total[*tap, c] += value
+
+
+@kernel
+def _forward(
+    x: Array,
+    filters: Array,
+    bias: Array | None,
+    out: Array,
+    winners: Array,
+    *,
+    side: int,
+    before: int,
+    window: Window | None,
+) -> None:
+    canvas = _canvas(x.dtype, side + filters.shape[1] - 1, x.shape[3])
+    full = scratch(x.dtype, side, side, out.shape[3]) if window else None
+    for n in share(x.shape[0]):
+        copy(x.at(n), canvas.crop(before, before, x.shape[1]))
+        _correlate(canvas, filters.at(0), bias, full or out.at(n))
+        if full:
+            drain(full, out, winners, n, window)
+
+
+@kernel
+def _backward(
+    x: Array,
+    grad: Array,
+    winners: Array,
+    flipped: Array,
+    x_grad: Array | None,
+    filter_grads: Array | None,
+    *,
+    size: int,
+    side: int,
+    before: int,
+    window: Window | None,
+) -> None:
+    margin = size - 1 - before if x_grad else 0
+    padded = _canvas(x.dtype, x.shape[1] + size - 1, grad.shape[3])
+    full = padded.crop(margin, margin, side)
+    canvas = _canvas(x.dtype, side + size - 1, x.shape[3])
+    for n in share(x.shape[0]):
+        fill(full, grad, winners, n, window)
+        if x_grad:
+            _correlate(padded, flipped.at(0), None, x_grad.at(n))
+        if filter_grads:
+            copy(x.at(n), canvas.crop(before, before, x.shape[1]))
+            _add_filter_gradient(canvas, full, filter_grads.at(THREAD))
+
+
+class DirectConv(torch.autograd.Function):
+    """Stride 1, then an optional max pool. Filters are (out, y, x, in); `side` is before the pool."""
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        x: Tensor,
+        filters: Tensor,
+        bias: Tensor | None,
+        side: int,
+        before: int,
+        window: Window | None,
+    ) -> Tensor:
+        ctx.geometry = {"side": side, "before": before, "window": window}
+        out, winners = outputs(x, side, len(filters), window)
+        _forward(x, _pack(filters, x.dtype), bias, out, winners, **ctx.geometry)
+        ctx.save_for_backward(x, filters, winners)
+        return out
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        x, filters, winners = ctx.saved_tensors
+        channels, size, _, depth = filters.shape
+        grad = grad.contiguous()
+        flipped = x_grad = parts = filter_grad = None
+        if ctx.needs_input_grad[0]:
+            flipped, x_grad = (
+                _pack(filters.flip(1, 2).transpose(0, 3), x.dtype),
+                torch.empty_like(x),
+            )
+        if ctx.needs_input_grad[1]:
+            parts = filters.new_zeros(torch.get_num_threads(), size, size * depth, channels)
+        _backward(x, grad, winners, flipped, x_grad, parts, size=size, **ctx.geometry)
+        if parts is not None:
+            filter_grad = parts.sum(0).permute(2, 0, 1).reshape(filters.shape).contiguous()
+        bias_grad = channel_sums(grad) if ctx.needs_input_grad[2] else None
+        return x_grad, filter_grad, bias_grad, None, None, None

@@ -1,0 +1,303 @@
+"""Convolution as one complex matrix product per frequency, which stays accurate in bf16.
+
+A spectrum is (frequency × row, part, channel). A row is a tile of an image, or a filter. A complex
+number is one pair of bf16, or two float parts.
+"""
+
+import cmath
+import functools
+import math
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from cnn_lab.kernels.batch_norm import channel_sums
+from cnn_lab.kernels.compiler import kernel
+from cnn_lab.kernels.pooling import Window, drain, fill, outputs
+from cnn_lab.kernels.products import TILE, TILE_COLUMNS, column_runs, outer_sum, paired
+from cnn_lab.kernels.vectors import FLOATS, LANES, Array, clamp, grid, loop, pair, scratch, share
+
+PERIODS = (3, 4, 5, 6, 8, 9, 10, 12, 15, 16, 18, 20)
+Complex = tuple[Any, Any]
+
+
+class Tiling(NamedTuple):
+    """Tiles of `period` pixels, `count` along a side and `step` apart."""
+
+    period: int
+    count: int = 1
+    step: int = 0
+
+    @property
+    def frequencies(self) -> int:
+        return self.period**2 // 2 + 2 - self.period % 2
+
+
+class Layout(NamedTuple):
+    """A map of `side` pixels lies `offset` into the first tile; a tile holds `extent` pixels."""
+
+    tiling: Tiling
+    side: int
+    offset: int
+    extent: int
+    window: Window | None = None
+    is_filter: bool = False
+
+
+def tilings(in_side: int, side: int, size: int, before: int) -> Iterator[Tiling]:
+    after = side + size - 1 - before - in_side
+    for period in PERIODS:
+        if period >= max(in_side + after, size):  # what wraps around reads only padding
+            yield Tiling(period, 1, side)
+        elif period > size:
+            yield Tiling(period, math.ceil(side / (period - size + 1)), period - size + 1)
+
+
+def _turn(z: Complex, turns: float) -> Complex:
+    w = cmath.exp(2j * math.pi * turns)
+    cos, sin = round(w.real, 12), round(w.imag, 12)
+    return z[0] * cos - z[1] * sin, z[0] * sin + z[1] * cos
+
+
+def _dft(zs: list[Complex], sign: int) -> list[Complex]:
+    """Cooley and Tukey's recursion; what is zero or unused drops out of the compiled code."""
+    n = len(zs)
+    radix = next((r for r in (4, 2, 3) if n % r == 0 and r < n), None)
+    if radix:
+        parts = [_dft(zs[r::radix], sign) for r in range(radix)]
+        columns = [
+            _dft([_turn(part[k], sign * r * k / n) for r, part in enumerate(parts)], sign)
+            for k in range(n // radix)
+        ]
+        return [column[r] for r in range(radix) for column in columns]
+    (re, im), rest = zs[0], zs[1:]
+    if n == 2:
+        return [(re + zs[1][0], im + zs[1][1]), (re - zs[1][0], im - zs[1][1])]
+    # An odd prime: opposite inputs share their cosines and sines, and so do opposite outputs.
+    opposite = list(enumerate(zip(rest[: n // 2], rest[::-1], strict=False), 1))
+    folded = [(j, a[0] + b[0], a[1] + b[1], a[0] - b[0], a[1] - b[1]) for j, (a, b) in opposite]
+    out = [(sum((f[1] for f in folded), re), sum((f[2] for f in folded), im))] * n
+    for k in range(1, n // 2 + 1):
+        even_re, even_im, odd_re, odd_im = re, im, 0, 0
+        for j, sum_re, sum_im, difference_re, difference_im in folded:
+            cos, sin = _turn((1, 0), sign * j * k / n)
+            even_re, even_im = even_re + sum_re * cos, even_im + sum_im * cos
+            odd_re, odd_im = odd_re + difference_re * sin, odd_im + difference_im * sin
+        out[k], out[-k] = (even_re - odd_im, even_im + odd_re), (even_re + odd_im, even_im - odd_re)
+    return out
+
+
+def _columns(layout: Layout) -> Iterator[tuple[Any, list[tuple[Any, float]]]]:
+    """Each horizontal frequency, with the place and the weight of its vertical ones.
+
+    A real map needs half of its spectrum. The filters carry the weights that make up for the rest.
+    """
+    period = layout.tiling.period
+    half, mirrored = period // 2 + 1, 2 - period % 2
+
+    def weight(copies: int) -> float:
+        return copies / period**2 if layout.is_filter else 1
+
+    for i in loop(mirrored):
+        copies = [2 if 2 * v % period else 1 for v in range(half)]
+        yield i * (half - 1), [(i * half + v, weight(copies[v])) for v in range(half)]
+    for i in loop(half - mirrored):
+        yield i + 1, [(i * period + mirrored * half + v, weight(2)) for v in range(period)]
+
+
+def _tiles(canvas: Array, spectrum: Array, n: Any, layout: Layout) -> Iterator[tuple[Any, ...]]:
+    """Each tile of image `n` with its row of the spectrum, for each vector of channels."""
+    _, count, step = layout.tiling
+    for i, j, c in grid(count, count, canvas.shape[2]):
+        yield canvas.crop(i * step, j * step, layout.extent), (n * count + i) * count + j, c
+
+
+def _workspace(layout: Layout, channels: int) -> tuple[Array, Array, Array]:
+    """A canvas for all tiles, the map's place in it, and a tile transformed along its rows."""
+    period, count, step = layout.tiling
+    side = (count - 1) * step + layout.extent
+    canvas = scratch(torch.float32, side, side, channels)
+    halfway = scratch(torch.float32, period // 2 + 1, layout.extent, 2, LANES)
+    return canvas, canvas.crop(layout.offset, layout.offset, layout.side), halfway
+
+
+@kernel
+def _analyse(maps: Array, winners: Array, spectrum: Array, *, layout: Layout, sign: int) -> None:
+    period, extent = layout.tiling.period, layout.extent
+    plane, zeros = spectrum.shape[0] // layout.tiling.frequencies, [(0, 0)] * (period - extent)
+    canvas, inside, halfway = _workspace(layout, maps.shape[3])
+    canvas.clear()
+    for n in share(maps.shape[0]):
+        fill(inside, maps, winners, n, layout.window)
+        for tile, row, c in _tiles(canvas, spectrum, n, layout):
+            for y in loop(extent):
+                zs = _dft([(tile[y, x, c], 0) for x in range(extent)] + zeros, sign)
+                for u in range(period // 2 + 1):
+                    halfway[u, y, 0, 0], halfway[u, y, 1, 0] = zs[u]
+            for u, places in _columns(layout):
+                column = [(halfway[u, y, 0, 0], halfway[u, y, 1, 0]) for y in range(extent)]
+                for (f, weight), (re, im) in zip(places, _dft(column + zeros, sign), strict=False):
+                    target = spectrum.at(f * plane + row)
+                    if spectrum.dtype == torch.int32:
+                        target[0, c] = pair(re * weight, im * weight)
+                    else:
+                        target[0, c], target[1, c] = re * weight, im * weight
+                    _prefetch_next(target, c)
+
+
+def _prefetch_next(row: Array, c: Any) -> None:
+    """The CPU cannot follow a stream for every frequency by itself."""
+    if row.shape[0] == 1:
+        row.prefetch(0, c + 2 * LANES)
+    else:
+        row.prefetch(2, c), row.prefetch(3, c)
+
+
+@kernel
+def _synthesise(
+    spectrum: Array, bias: Array | None, maps: Array, winners: Array, *, layout: Layout, sign: int
+) -> None:
+    (period, count, step), extent = layout.tiling, layout.extent
+    plane, overlapping = spectrum.shape[0] // layout.tiling.frequencies, count > 1 and extent > step
+    canvas, inside, halfway = _workspace(layout, maps.shape[3])
+
+    def transform(zs: list[Complex]) -> list[Complex]:
+        return _dft(zs + [(0, 0)] * (period - len(zs)), sign)[:extent]
+
+    def read(f: Any, weight: float) -> Complex:
+        source = spectrum.at(f * plane + row)
+        _prefetch_next(source, c)
+        if spectrum.dtype == torch.float32:
+            return source[0, c] * weight, source[1, c] * weight
+        both = source[0, c]
+        return (both << 16).to(FLOATS) * weight, (both & -0x10000).to(FLOATS) * weight
+
+    for n in share(maps.shape[0]):
+        if overlapping:
+            canvas.clear()
+        for tile, row, c in _tiles(canvas, spectrum, n, layout):  # noqa: B007
+            for u, places in _columns(layout):
+                for y, z in enumerate(transform([read(*place) for place in places])):
+                    halfway[u, y, 0, 0], halfway[u, y, 1, 0] = z
+            for y in loop(extent):
+                zs = [(halfway[u, y, 0, 0], halfway[u, y, 1, 0]) for u in range(period // 2 + 1)]
+                zs[0] = zs[0][0] + (bias[c] if bias else 0), 0
+                for x, (value, _) in enumerate(transform(zs)):
+                    tile[y, x, c] = value + (tile[y, x, c] if overlapping else 0)
+        drain(inside, maps, winners, n, layout.window)
+
+
+@kernel
+def _multiply(
+    a: Array, b: Array, out: Array, frequencies: Any, rows: Any, depth: Any, *, transpose: bool
+) -> None:
+    """out = conj(a) @ b for each frequency, with `a` transposed or not."""
+
+    def terms(a_row: Any, b_row: Any, ms: list[Any], cs: list[Any]) -> Iterator[Any]:
+        for k in loop(depth):
+            places = [(a_row + k, m) if transpose else (a_row + m, k) for m in ms]
+            if b.dtype == torch.int32:
+                both = [b[b_row + k, 0, c] for c in cs]
+                columns = [both + [(z << 16 | z >> 16) ^ -(2**31) for z in both]]
+            else:
+                re, im = ([b[b_row + k, part, c] for c in cs] for part in (0, 1))
+                columns = [re + im, im + [-x for x in re]]
+            for part, values in enumerate(columns):
+                yield (a.spread(row, part, channel) for row, channel in places), values
+
+    width = min(TILE_COLUMNS // 2, out.shape[2] // LANES)
+    height = TILE // (2 * width)
+    for f in share(frequencies):
+        a_row, b_row, out_row = (x.shape[0] // frequencies * f for x in (a, b, out))
+        for m in loop(rows, height):
+            first = clamp(m, 0, rows - height)  # the last tile overlaps the one before
+            ms = [first + offset for offset in range(height)]
+            for cs in column_runs(out.shape[2], width):
+                sums = outer_sum(height, 2 * len(cs), terms(a_row, b_row, ms, cs))
+                for row, parts in zip(ms, sums, strict=True):
+                    for c, re, im in zip(cs, parts, parts[len(cs) :], strict=False):
+                        if out.dtype == torch.int32:
+                            out[out_row + row, 0, c] = pair(re, im)
+                        else:
+                            out[out_row + row, 0, c], out[out_row + row, 1, c] = re, im
+
+
+def _spectrum(tiling: Tiling, rows: int, channels: int, dtype: torch.dtype) -> Tensor:
+    rows = max(rows, TILE // 2) | 1  # odd, so that frequencies fall into different cache sets
+    parts, dtype = (1, torch.int32) if paired(dtype) else (2, torch.float32)
+    padded = math.ceil(channels / LANES) * LANES
+    return torch.empty(tiling.frequencies * rows, parts, padded, dtype=dtype)
+
+
+def _transform(
+    maps: Tensor, layout: Layout, dtype: torch.dtype, winners: Tensor | None = None, sign: int = -1
+) -> Tensor:
+    spectrum = _spectrum(layout.tiling, len(maps) * layout.tiling.count**2, maps.shape[3], dtype)
+    _analyse(maps.contiguous(), winners, spectrum, layout=layout, sign=sign)
+    return spectrum
+
+
+@functools.cache
+def _layouts(
+    tiling: Tiling, in_side: int, side: int, size: int, before: int, window: Window | None
+) -> tuple[Layout, Layout, Layout]:
+    """Those of the input, the filters and the output."""
+    extent = tiling.period if tiling.count > 1 else before + in_side
+    return (
+        Layout(tiling, in_side, before, extent),
+        Layout(Tiling(tiling.period), size, 0, size, is_filter=True),
+        Layout(tiling, side, 0, tiling.step, window),
+    )
+
+
+class FourierConv(torch.autograd.Function):
+    """As `DirectConv`. The signs of the transforms let one kind of product serve all three passes."""
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        x: Tensor,
+        filters: Tensor,
+        bias: Tensor | None,
+        side: int,
+        before: int,
+        window: Window | None,
+        tiling: Tiling,
+    ) -> Tensor:
+        channels, size, _, depth = filters.shape
+        rows = len(x) * tiling.count**2
+        ctx.layouts = _layouts(tiling, x.shape[1], side, size, before, window)
+        x_layout, filter_layout, out_layout = ctx.layouts
+        x_spectrum = _transform(x, x_layout, x.dtype)
+        weights = _transform(filters.transpose(0, 3), filter_layout, x.dtype)
+        product = _spectrum(tiling, rows, channels, x.dtype)
+        _multiply(x_spectrum, weights, product, tiling.frequencies, rows, depth, transpose=False)
+        out, winners = outputs(x, side, channels, window)
+        _synthesise(product, bias, out, winners, layout=out_layout, sign=-1)
+        ctx.save_for_backward(x_spectrum, filters, winners)
+        return out
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        x_spectrum, filters, winners = ctx.saved_tensors
+        x_layout, filter_layout, out_layout = ctx.layouts
+        tiling, (channels, _, _, depth) = x_layout.tiling, filters.shape
+        rows, frequencies = len(grad) * tiling.count**2, tiling.frequencies
+        grad = grad.contiguous()
+        spectrum = _transform(grad, out_layout, grad.dtype, winners)
+        x_grad = filter_grad = None
+        if ctx.needs_input_grad[1]:
+            product = _spectrum(tiling, channels, depth, grad.dtype)
+            _multiply(spectrum, x_spectrum, product, frequencies, channels, rows, transpose=True)
+            filter_grad = filters.new_empty(filters.shape)
+            _synthesise(product, None, filter_grad, None, layout=filter_layout, sign=1)
+        if ctx.needs_input_grad[0]:
+            weights = _transform(filters, filter_layout, grad.dtype, sign=1)
+            product = _spectrum(tiling, rows, depth, grad.dtype)
+            _multiply(spectrum, weights, product, frequencies, rows, channels, transpose=False)
+            x_grad, _ = outputs(grad, x_layout.side, depth, None)
+            _synthesise(product, None, x_grad, None, layout=x_layout, sign=-1)
+        bias_grad = channel_sums(grad) if ctx.needs_input_grad[2] else None
+        return x_grad, filter_grad, bias_grad, None, None, None, None

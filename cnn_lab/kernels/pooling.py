@@ -1,0 +1,103 @@
+"""Max pooling, alone or as the way in and out of a convolution's per-image canvas."""
+
+import itertools
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from cnn_lab.kernels.compiler import kernel
+from cnn_lab.kernels.vectors import WORDS, Array, clamp, grid, share, typed, where
+
+
+class Window(NamedTuple):
+    kernel: int
+    stride: int
+    before: int
+    out_side: int
+
+
+def outputs(like: Tensor, side: int, channels: int, window: Window | None) -> tuple[Tensor, Any]:
+    """An empty batch of maps, pooled if there is a window, and room for each window's winner."""
+    side = window.out_side if window else side
+    out = like.new_empty(len(like), side, side, channels)
+    return out, torch.empty_like(out, dtype=torch.uint8) if window else None
+
+
+def _overhangs(window: Window, side: int) -> bool:
+    return window.before > 0 or (window.out_side - 1) * window.stride + window.kernel > side
+
+
+def _pixels(window: Window, side: int, y: Any, x: Any) -> Iterator[tuple[int, tuple[Any, Any]]]:
+    """Past the edge a window sees the edge again, which changes neither maximum nor winner."""
+
+    def along(at: Any) -> list[Any]:
+        places = [at * window.stride + (tap - window.before) for tap in range(window.kernel)]
+        return [clamp(p, 0, side - 1) for p in places] if _overhangs(window, side) else places
+
+    return enumerate(itertools.product(along(y), along(x)))
+
+
+def copy(source: Array, target: Array) -> None:
+    source, target = source.rows(), target.rows()
+    for index in grid(*source.shape):
+        target[index] = source[index]
+
+
+def drain(canvas: Array, maps: Array, winners: Array, n: Any, window: Window | None) -> None:
+    """Write one image to `maps[n]`, through the pool if there is one."""
+    if window is None:
+        return copy(canvas, maps.at(n))
+    for y, x, c in grid(*maps.shape[1:]):
+        (_, first), *others = _pixels(window, canvas.shape[0], y, x)
+        best, winner = canvas[*first, c], typed(0, WORDS)
+        for number, pixel in others:
+            value = canvas[*pixel, c]
+            better = (value > best) | value.differs(value)  # as in torch: first of equals, or NaN
+            best, winner = where(better, value, best), where(better, number, winner, WORDS)
+        maps[n, y, x, c], winners[n, y, x, c] = best, winner
+
+
+def fill(canvas: Array, maps: Array, winners: Array, n: Any, window: Window | None) -> None:
+    """The reverse of `drain`, on a canvas that was cleared before its first image."""
+    if window is None:
+        return copy(maps.at(n), canvas)
+    overlapping = window.kernel > window.stride or _overhangs(window, canvas.shape[0])
+    if overlapping:
+        canvas.clear()
+    for y, x, c in grid(*maps.shape[1:]):
+        grad, winner = maps[n, y, x, c], winners[n, y, x, c]
+        for number, pixel in _pixels(window, canvas.shape[0], y, x):
+            earlier = canvas[*pixel, c] if overlapping else 0
+            canvas[*pixel, c] = where(winner.equals(number), grad, 0) + earlier
+
+
+@kernel
+def _pool(x: Array, out: Array, winners: Array, *, window: Window) -> None:
+    for n in share(x.shape[0]):
+        drain(x.at(n), out, winners, n, window)
+
+
+@kernel
+def _unpool(grad: Array, winners: Array, out: Array, *, window: Window) -> None:
+    for n in share(out.shape[0]):
+        if window.stride > window.kernel or window.out_side * window.stride < out.shape[1]:
+            out.at(n).clear()  # some pixels are in no window
+        fill(out.at(n), grad, winners, n, window)
+
+
+class MaxPool(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, window: Window) -> Tensor:
+        out, winners = outputs(x, x.shape[1], x.shape[3], window)
+        _pool(x, out, winners, window=window)
+        ctx.save_for_backward(winners)
+        ctx.shape, ctx.window = x.shape, window
+        return out
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        out = grad.new_empty(ctx.shape)
+        _unpool(grad.contiguous(), *ctx.saved_tensors, out, window=ctx.window)
+        return out, None
