@@ -7,6 +7,7 @@ from torch import Tensor
 from cnn_lab.settings.augment import AugmentSettings
 
 _MOST_STRETCH = 4 / 3
+_NOTHING = AugmentSettings()
 
 
 def augment(
@@ -25,23 +26,18 @@ def augment(
 
     source = images.contiguous().numpy()
     count, side = source.shape[:2]
-    pixels = source.reshape(count, side, side * 3)
-    if settings.flip or settings.shift or settings.crop < 1 or settings.colour or settings.cutout:
-        pixels = pixel_loops.transform(
-            pixels,
-            _windows(source, settings, rng, epoch),
-            _colours(source, settings.colour, rng),
-            _boxes(np.full(count, settings.cutout), side, rng),
-        )
+    pixels = pixel_loops.transform(
+        source.reshape(count, side, side * 3),
+        _windows(source, settings, rng, epoch),
+        _colours(source, settings.colour, rng),
+        _boxes(np.full(count, settings.cutout), side, rng),
+    )
     if settings.mixup or settings.cutmix:
         # Batches are shuffled, so an image's neighbour is a random partner, and never itself.
         blends, boxes, shares = _mixes(count, side, settings, rng)
-        pixels = pixel_loops.mix(pixels, blends, boxes)
+        pixel_loops.mix(pixels, blends, boxes)
         labels = _mixed_labels(labels.numpy(), shares, classes)
     return torch.from_numpy(pixels.reshape(source.shape)), labels
-
-
-_NOTHING = AugmentSettings()
 
 
 def _windows(

@@ -7,13 +7,14 @@ import os
 import re
 from collections import defaultdict
 from collections.abc import Iterator
+from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
 
 from cnn_lab.data.folder import SUFFIXES, require_folder, scan
 from cnn_lab.data.listing import SPLIT_WORDS, Listing, class_key, counted, folded, some
-from cnn_lab.data.table_labels import Column, choose_columns, read_labels
+from cnn_lab.data.table_labels import Column, choose_columns, read_labels, whole_number
 from cnn_lab.errors import UserError
 from cnn_lab.runs import Skipped, SplitName, SplitRow
 from cnn_lab.settings.data import Csv
@@ -42,6 +43,8 @@ def list_table(data: Csv) -> Listing:
         rows = list(_rows(text, delimiter))
     except csv.Error as error:
         raise UserError(f"{data.table}, {error}. Look for a quotation mark left open.") from error
+    if not rows or (len(rows) == 1 and not any(map(files.find, rows[0].cells))):
+        raise UserError(f"{data.table} has no rows of file names and labels.")
     position = _file_column(rows, files, data)
     header, rows = _split_header(rows, position, files)
     columns = _columns(header, rows, position)
@@ -52,7 +55,8 @@ def list_table(data: Csv) -> Listing:
     chosen = choose_columns([c for c in others if c is not split], data)
     lines = [row.line for row in rows]
     labels, note = read_labels(chosen, lines, data)
-    listing.notes.append(note)
+    unused = [c.name for c in others if c is not split and c not in chosen and any(c.cells)]
+    listing.notes.append(f"{note} Columns not used: {some(unused, 6)}." if unused else note)
     splits = _splits(split, lines, data)
 
     missing = []
@@ -104,7 +108,7 @@ class _Files:
             return [name]
         if name.lower().endswith(SUFFIXES) and "/" in name and os.path.isfile(self.root / name):  # noqa: PTH113 - never raises
             return [name]  # absolute, or outside the root
-        key = folded(name).removeprefix(f"{folded(self.root.name)}/")
+        key = folded(whole_number(name)).removeprefix(f"{folded(self.root.name)}/")
         return self._by_ending.get(f"/{key}") or self._by_ending.get(key, [])
 
 
@@ -126,13 +130,11 @@ def _read(data: Csv) -> str:
 
 def _rows(text: str, delimiter: str) -> Iterator[_Row]:
     """The rows that are not blank, each with the line on which it starts."""
-    reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True)
+    reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True, strict=True)
     line = 1
     try:
         for cells in reader:
             cells = [cell.strip() for cell in cells]
-            if any("\n" in cell and delimiter in cell for cell in cells[-1:]) and line > 1:
-                raise csv.Error("a cell runs over several rows")
             if any(cells):
                 yield _Row(line, cells)
             line = reader.line_num + 1
@@ -142,24 +144,22 @@ def _rows(text: str, delimiter: str) -> Iterator[_Row]:
 
 def _fit(text: str, delimiter: str, files: _Files) -> tuple[int, int]:
     """The right delimiter gives the most rows that name an image, the header cut like them."""
-    try:
-        rows = list(itertools.islice(_rows(text[:1_000_000], delimiter), 50))
-    except csv.Error:
-        return 0, 0
+    rows: list[_Row] = []
+    with suppress(csv.Error):
+        rows.extend(itertools.islice(_rows(text[:1_000_000], delimiter), 50))
     cut = [row for row in rows if len(row.cells) > 1]
     named = sum(any(files.find(cell) for cell in {*row.cells[:20], row.cells[-1]}) for row in cut)
     return named, len(cut) * (delimiter != " ")
 
 
 def _file_column(rows: list[_Row], files: _Files, data: Csv) -> int:
-    """The column that names the most images. A count of rows can resemble ids, so a heading helps."""
+    """The column that names the most images. Row numbers can resemble ids, so headings count."""
     if data.file_column is not None:
-        for row in rows[:50]:
-            if folded(data.file_column) in (headings := [folded(cell) for cell in row.cells]):
-                if not data.file_column.isdecimal():
-                    return headings.index(folded(data.file_column))
         if data.file_column.isdecimal() and int(data.file_column):
             return int(data.file_column) - 1
+        for row in rows[:50]:
+            if folded(data.file_column) in (headings := [folded(cell) for cell in row.cells]):
+                return headings.index(folded(data.file_column))
         raise UserError(f"data.file_column={data.file_column} is not a heading in {data.table}.")
     sample = rows[:: max(len(rows) // 200, 1)]
     found = {
@@ -168,7 +168,7 @@ def _file_column(rows: list[_Row], files: _Files, data: Csv) -> int:
     }
     most = max(map(len, found.values()), default=0)
     if not most:
-        example = f" Line {rows[-1].line} reads: {some(rows[-1].cells)[:200]}." if rows else ""
+        example = f" Line {rows[-1].line} reads: {some(rows[-1].cells)[:200]}."
         raise UserError(
             f"No row of {data.table} names an image in {data.image_root}.{example} "
             "Set data.root to the folder that holds the images."
@@ -178,15 +178,13 @@ def _file_column(rows: list[_Row], files: _Files, data: Csv) -> int:
         suffixed = any(row(column).lower().endswith(SUFFIXES) for row in sample)
         return suffixed, any(_is_heading(row(column)) for row in rows[:10])
 
-    near = sorted((c for c in found if 2 * len(found[c]) > most), key=evidence, reverse=True)
-    rivals = [c for c in near if evidence(c) == evidence(near[0])]
-    best = max(rivals, key=lambda column: len(found[column]))
-    if any(files.find(row(c)) != files.find(row(best)) for c in rivals for row in sample[-5:]):
-        if sum(len(found[c]) == len(found[best]) for c in rivals) > 1:
-            raise UserError(
-                f"Columns {some(str(c + 1) for c in rivals)} of {data.table} all name images. "
-                "Choose one with data.file_column."
-            )
+    ranks = {c: (*evidence(c), len(found[c])) for c in found if 2 * len(found[c]) > most}
+    best, *rivals = (column for column, rank in ranks.items() if rank == max(ranks.values()))
+    if any(files.find(row(c)) != files.find(row(best)) for c in rivals for row in sample):
+        raise UserError(
+            f"Columns {some(str(c + 1) for c in (best, *rivals))} of {data.table} all name images. "
+            "Choose one with data.file_column."
+        )
     return best
 
 

@@ -35,7 +35,7 @@ class Column(NamedTuple):
     def of_flags(self) -> bool:
         """Mostly 0 and 1, so that a slip in one cell is reported and the class is not dropped."""
         filled = [cell for cell in self.cells if cell]
-        odd = sum(_flag(cell) is None and _whole(cell) != "-1" for cell in filled)
+        odd = sum(_flag(cell) is None and whole_number(cell) != "-1" for cell in filled)
         return bool(self.heading) and odd <= max(len(filled) // 10, len(filled) > 3)
 
 
@@ -49,9 +49,10 @@ def choose_columns(columns: list[Column], data: Csv) -> list[Column]:
     hinted = [column for column in used if _LABEL_HEADING.fullmatch(column.heading)]
     flags = [column for column in used if column.of_flags]
     numbered = all(column.heading[-1].isdigit() for column in hinted)
-    if len(flags) > 1 and all(column in flags for column in hinted) and len(hinted) != 1:
-        return flags
-    if len(used) == 1 or len(hinted) == 1 or (hinted and numbered):
+    if len(flags) > 1 and all(column in flags for column in hinted):
+        if len(hinted) != 1:  # a lone `target` may be the label, and the rest facts about the image
+            return flags
+    elif len(used) == 1 or len(hinted) == 1 or (hinted and numbered):
         return hinted or used
     if not used:
         raise UserError(f"{data.table} has no labels. Add a column of them beside the file names.")
@@ -95,13 +96,18 @@ def _named(name: str, columns: list[Column], data: Csv) -> Column:
     )
 
 
-def _whole(cell: str) -> str:
-    """Spreadsheets and pandas turn 3 into 3.0 or 3,00."""
-    return match[1] if (match := re.fullmatch(r"(-?\d+)[.,]0+", cell)) else cell
+def whole_number(cell: str) -> str:
+    """Spreadsheets, pandas and NumPy turn 3 into 3.0 or 3.000e+00."""
+    match = re.fullmatch(r"(-?\d+)(\.0+|(\.0*)?[eE][+-]0+)", cell)
+    return match[1] if match else cell
 
 
 def _flag(cell: str) -> bool | None:
-    return _FLAGS[cell] if cell in _FLAGS else _FLAGS.get(_whole(cell).casefold())
+    return (
+        _FLAGS[cell]
+        if cell in _FLAGS
+        else _FLAGS.get(whole_number(cell.replace(",", ".")).casefold())
+    )
 
 
 def _marks(column: Column, lines: list[int], data: Csv) -> list[bool | None]:
@@ -123,7 +129,7 @@ def _parts(cell: str, separator: str) -> list[str]:
         pieces = [cell]
     else:
         pieces = cell.split(None if separator == "space" else separator)
-    names = [_whole(" ".join(piece.split())) for piece in pieces]
+    names = [whole_number(re.sub(r"[\s\0-\x1f]+", " ", piece).strip()) for piece in pieces]
     return [name for name in names if name not in _NO_VALUE and name.lower() not in _NO_VALUE]
 
 

@@ -1,4 +1,4 @@
-"""The settings of augmentation. Everything is off by default; `augment=` options switch parts on."""
+"""The settings of augmentation. All is off by default; `augment=` options switch parts on."""
 
 from typing import Annotated, Literal
 
