@@ -1,0 +1,112 @@
+"""One ONNX file that takes resized uint8 images and gives probabilities."""
+
+import json
+import logging
+import os
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import numpy as np
+import torch
+from PIL import Image
+from torch import Tensor, nn
+
+from cnn_lab.data.images import BACKGROUND
+from cnn_lab.errors import import_extra
+from cnn_lab.inference.model import Model
+from cnn_lab.storage import atomic_write
+from cnn_lab.training.module import Classifier
+
+TOLERANCE = 1e-3  # of a probability
+
+
+class ExportError(Exception):
+    """The network cannot be expressed in ONNX, or not faithfully."""
+
+
+class _Probabilities(nn.Module):
+    def __init__(self, classifier: Classifier) -> None:
+        super().__init__()
+        self.network = classifier.final_network  # the plain one: fast kernels cannot be traced
+        self.final_logits = classifier.final_logits
+        self.probabilities = classifier.loss.probabilities
+
+    def forward(self, images: Tensor) -> Tensor:
+        return self.probabilities(self.final_logits(images.float(), self.network))
+
+
+def export(model: Model, path: Path) -> float:
+    """Write `path` if onnxruntime agrees with the model, and give their largest difference."""
+    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+    import_extra("onnxscript", "export")
+    onnxruntime = import_extra("onnxruntime", "export")
+    model.classifier.cpu()
+    images = _check_images(model.settings.model.image_size)
+    options = onnxruntime.SessionOptions()
+    options.log_severity_level = 3
+    try:
+        content = _convert(model, images[:2])
+        session = onnxruntime.InferenceSession(content, options, ["CPUExecutionProvider"])
+        batches = (images[:1], images[1:])  # neither has the size that was traced
+        found = np.concatenate([session.run(None, {"images": b.numpy()})[0] for b in batches])
+    except Exception as error:
+        cause = str(error.__cause__ or error).strip().partition("\n")[0]
+        raise ExportError(f"The network cannot be converted to ONNX: {cause}") from error
+    difference = float(np.abs(found - model.probabilities(images).numpy()).max())
+    if not difference <= TOLERANCE:
+        raise ExportError(
+            f"The ONNX model's probabilities differ from torch's by {difference:.2g}, "
+            f"over the limit of {TOLERANCE}."
+        )
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with atomic_write(path) as file:
+        file.write(content)
+    return difference
+
+
+def _convert(model: Model, example: Tensor) -> bytes:
+    with _quiet():
+        program = torch.onnx.export(
+            _Probabilities(model.classifier).eval(),
+            (example,),
+            input_names=["images"],
+            output_names=["probabilities"],
+            dynamic_shapes=({0: "batch"},),
+            dynamo=True,
+            verbose=False,
+        )
+    assert program is not None
+    for node in program.model.graph.all_nodes():
+        node.metadata_props.clear()  # stack traces, with this machine's paths
+    program.model.metadata_props.update(
+        classes=json.dumps(model.classes, ensure_ascii=False),
+        image_size=str(model.settings.model.image_size),
+        resize=model.settings.data.resize,
+        interpolation="bilinear, antialiased",
+        background=BACKGROUND,
+        activation="softmax" if model.classifier.loss.is_softmax else "sigmoid",
+        multi_label=json.dumps(model.multi_label),
+        tta=model.settings.trainer.tta,
+    )
+    return program.model_proto.SerializeToString()
+
+
+def _check_images(side: int) -> Tensor:
+    """Noise from coarse to fine, since fine noise alone all looks the same to a network."""
+    random = np.random.default_rng(0)
+    noise = (random.integers(0, 256, (n, n, 3), np.uint8) for n in (2, 3, 4, 6, 8, 12, 16, side))
+    return torch.from_numpy(np.stack([Image.fromarray(n).resize((side, side)) for n in noise]))
+
+
+@contextmanager
+def _quiet() -> Iterator[None]:
+    """The exporter warns of its own internals, through many loggers."""
+    before = logging.root.manager.disable
+    logging.disable(logging.ERROR)
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            yield
+    finally:
+        logging.disable(before)

@@ -1,0 +1,111 @@
+"""The run page's view of the network: each block over time, and pictures of a few."""
+
+import functools
+from dataclasses import dataclass
+from typing import TypeVar
+
+import numpy as np
+import torch
+from PIL import Image
+from torch import Tensor
+
+from cnn_lab.monitor.pictures import feature_sheet, kernel_sheet
+from cnn_lab.network import Network
+from cnn_lab.network.layers import Block
+from cnn_lab.report.charts import spark
+from cnn_lab.runs import BlockMeasurement, Measurement
+
+KINDS = ("activations", "weights", "biases", "gradients")
+MOST_MOMENTS = 12
+MOST_PICTURED = 12
+
+Item = TypeVar("Item")
+
+
+@dataclass
+class Spark:
+    shapes: list[str]
+    caption: str
+
+
+@dataclass
+class BlockRow:
+    name: str
+    block: Block | None
+    """None where the run has no model to open."""
+    latest: BlockMeasurement
+    sparks: list[Spark | None]
+    """The sparsity, then each of `KINDS`."""
+
+    @property
+    def summary(self) -> str:
+        if self.block is None:
+            return ""
+        channels, *sides = self.block.out_shape
+        return f"{self.block.kind} → {'×'.join(map(str, (*sides, channels)))}"
+
+    @property
+    def parameters(self) -> int | None:
+        return sum(p.numel() for p in self.block.parameters()) if self.block else None
+
+
+def block_rows(measurements: list[Measurement], network: Network | None) -> list[BlockRow]:
+    moments, blocks = _spread(measurements, MOST_MOMENTS), network.leaves() if network else {}
+    rows = []
+    for name, latest in moments[-1].blocks.items() if moments else ():
+        history = {moment.step: moment.blocks[name] for moment in moments}
+        zeros = np.array([[measured.sparsity for measured in history.values()]])
+        sparsity = Spark(spark(list(history), zeros, 0, 1), f"{latest.sparsity:.0%} zeros")
+        fans = [_fan(history, kind) for kind in KINDS]
+        rows.append(BlockRow(name, blocks.get(name), latest, [sparsity, *fans]))
+    return rows
+
+
+def _fan(history: dict[int, BlockMeasurement], kind: str) -> Spark | None:
+    found = {step: getattr(measured, kind) for step, measured in history.items()}
+    if not any(found.values()):
+        return None
+    rms = [each.rms for each in found.values() if each][-1]
+    caption = "not finite" if rms is None else f"rms {rms:.2g}"
+    # Without the extremes, which would squeeze the rest into a line.
+    inner = {step: each.percentiles[1:-1] for step, each in found.items() if each}
+    if not (inner := {step: values for step, values in inner.items() if values}):
+        return Spark([], caption)
+    values = np.array(list(inner.values())).T
+    return Spark(spark(list(inner), values, min(0, values.min()), max(0, values.max())), caption)
+
+
+def kernels(network: Network) -> dict[str, Image.Image]:
+    sheets = {name: kernel_sheet(block) for name, block in _pictured(network).items()}
+    return {name: sheet for name, sheet in sheets.items() if sheet}
+
+
+@torch.no_grad()
+def feature_maps(network: Network, image: Tensor) -> dict[str, Image.Image]:
+    sheets = {}
+
+    def draw(name: str, block: Block, inputs: object, output: Tensor) -> None:
+        sheets[name] = feature_sheet(output[0])
+
+    blocks = _pictured(network).items()
+    hooks = [block.register_forward_hook(functools.partial(draw, name)) for name, block in blocks]
+    try:
+        network(image[None])
+    finally:
+        for hook in hooks:
+            hook.remove()
+    return sheets
+
+
+def _pictured(network: Network) -> dict[str, Block]:
+    weighted = [
+        (name, block)
+        for name, block in network.leaves().items()
+        if any(p.dim() > 1 for p in block.parameters())
+    ]
+    return dict(_spread(weighted, MOST_PICTURED))
+
+
+def _spread(items: list[Item], most: int) -> list[Item]:
+    """At most so many, evenly spaced from the first to the last."""
+    return [items[round(i)] for i in np.linspace(0, len(items) - 1, min(most, len(items)))]

@@ -1,0 +1,82 @@
+"""One run's page. It shows as much as the model and the data that are at hand allow."""
+
+import re
+from typing import Any
+
+from PIL import Image
+from torch import Tensor
+
+from cnn_lab.console import command
+from cnn_lab.data.dataset import Dataset
+from cnn_lab.data.module import take
+from cnn_lab.inference.model import Model
+from cnn_lab.report import blocks
+from cnn_lab.report.charts import COLOURS, TITLES, chart, curve
+from cnn_lab.report.classes import Breakdown
+from cnn_lab.report.pages import render
+from cnn_lab.runs import RunFolder, SplitName, settings_yaml
+from cnn_lab.settings.validation import imported_code
+from cnn_lab.storage import write_text
+
+
+def write_run_report(
+    run: RunFolder, model: Model | None, dataset: Dataset | None, logits: dict[SplitName, Tensor]
+) -> None:
+    write_text(run.report_file, run_page(run, model, dataset, logits))
+
+
+def run_page(
+    run: RunFolder, model: Model | None, dataset: Dataset | None, logits: dict[SplitName, Tensor]
+) -> str:
+    settings = model.settings if model else run.read_settings(trust_code=True)
+    network = model.classifier.final_network if model else None
+    result, metrics = run.result, run.read_metrics()
+    breakdown, sample, maps = None, None, {}
+    if model and dataset:
+        image = take(dataset, dataset.splits["train"][:1])[0][0]
+        sample = Image.fromarray(image.numpy())
+        sample.thumbnail((160, 160))
+        maps = blocks.feature_maps(
+            model.classifier.final_network, image.to(model.classifier.device)
+        )
+        if logits:  # validation first, since what a reader learns here shapes the next run
+            split: SplitName = "val" if "val" in logits else "test"
+            breakdown = Breakdown(model, dataset, split, logits[split])
+    trust = ["--trust-code"] if imported_code(settings) else []
+    return render(
+        "run.html",
+        name=f"{run.path.parent.name}/{run.path.name}",
+        settings=settings,
+        result=result,
+        parameters=sum(p.numel() for p in network.parameters()) if network else None,
+        charts=_charts(metrics, result.metric),
+        blocks=blocks.block_rows(run.read_measurements(), network),
+        kernels=blocks.kernels(network) if network else {},
+        sample=sample,
+        maps=maps,
+        breakdown=breakdown,
+        notes=dataset.notes if dataset else [],
+        repeat=command("cnn-lab", "repeat", run.path, *trust),
+        resume=command("cnn-lab", "resume", run.path, *trust),
+        config=settings_yaml(settings),
+    )
+
+
+def sections(page: str) -> set[str]:
+    return set(re.findall(r'<section id="([\w-]+)"', page))
+
+
+def _charts(metrics: list[dict[str, float]], metric: str) -> list[dict[str, Any]]:
+    charts = []
+    for key, title in ((metric, TITLES[metric]), ("loss", "loss")):
+        curves = [
+            curve("validation", COLOURS[1], [metrics], f"val/{key}"),
+            curve("training", COLOURS[0], [metrics], f"train/{key}"),
+        ]
+        legend = [each for each in curves if len(each.steps)]
+        charts.append(
+            {"title": title, "svg": chart(title, curves, key == "loss"), "legend": legend}
+        )
+    rate = [curve("learning rate", COLOURS[7], [metrics], "learning_rate")]
+    charts.append({"title": "learning rate", "svg": chart("learning rate", rate), "legend": []})
+    return [each for each in charts if each["svg"]]
