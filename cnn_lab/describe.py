@@ -1,10 +1,9 @@
 """The data and the network in words and tables."""
 
-from rich.table import Table
-
-from cnn_lab.console import console
+from cnn_lab.console import console, print_table
 from cnn_lab.data.dataset import Dataset
 from cnn_lab.network import Network
+from cnn_lab.network.layers import Block
 from cnn_lab.settings import Settings
 
 MOST_SKIPPED_SHOWN = 20
@@ -32,10 +31,8 @@ def model_line(network: Network) -> str:
 def describe(settings: Settings, dataset: Dataset, network: Network) -> None:
     console.print(data_line(settings, dataset))
     splits = [split for split, count in dataset.counts.items() if count]
-    classes = _table(["Class"], splits)
-    for name, *counts in zip(dataset.classes, *map(dataset.class_counts, splits), strict=True):
-        classes.add_row(name, *(f"{count:,}" for count in counts))
-    console.print(classes)
+    counts = zip(dataset.classes, *map(dataset.class_counts, splits), strict=True)
+    print_table(["class", *splits], ([name, *(f"{n:,}" for n in each)] for name, *each in counts))
     console.print(f"Skipped files: {len(dataset.skipped):,}")
     for skipped in dataset.skipped[:MOST_SKIPPED_SHOWN]:
         console.print(f"  {skipped.path}: {skipped.reason}")
@@ -43,19 +40,12 @@ def describe(settings: Settings, dataset: Dataset, network: Network) -> None:
         console.print(note)
 
     console.print(f"\n{model_line(network)}")
-    blocks = _table(["Block", "Type"], ["Output", "Parameters", "Multiply-adds"])
-    for name, block in network.leaves().items():
-        channels, *sides = block.out_shape
-        parameters = sum(p.numel() for p in block.parameters())
-        shape = "×".join(map(str, (*sides, channels)))
-        blocks.add_row(name, block.kind, shape, f"{parameters:,}", f"{block.multiplications:,}")
-    console.print(blocks)
+    header = ["block", "type", "output", "parameters", "multiply-adds"]
+    print_table(header, map(_block_row, network.leaves().values()), names=2)
 
 
-def _table(names: list[str], numbers: list) -> Table:
-    table = Table(box=None)
-    for name in names:
-        table.add_column(name, overflow="fold")
-    for name in numbers:
-        table.add_column(name, justify="right")
-    return table
+def _block_row(block: Block) -> list[str]:
+    channels, *sides = block.out_shape
+    parameters = sum(p.numel() for p in block.parameters())
+    shape = "×".join(map(str, (*sides, channels)))
+    return [block.name, block.kind, shape, f"{parameters:,}", f"{block.multiplications:,}"]

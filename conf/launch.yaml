@@ -6,6 +6,6 @@ defaults:
 
 job: 0
 hydra:
-  job: {name: cnn-lab}
+  job: {name: cnn-lab, chdir: false}
   sweep: {dir: ., subdir: .}
   output_subdir: null

@@ -1,18 +1,25 @@
 """Read the measurements as a careful person would, and say whether the network is healthy.
 
-A finding is serious only if the run is also failing to learn: networks do well with many dead units.
+Networks do well with many dead units, so a finding is serious only if the run also fails to learn.
 """
 
+import math
+import statistics
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cached_property
 
-from cnn_lab.runs import Finding, Health, Measurement
+from cnn_lab.data.dataset import Dataset
+from cnn_lab.runs import BlockMeasurement, Finding, Health, Measurement
 from cnn_lab.settings import Settings
+from cnn_lab.settings.blocks import Layer
+from cnn_lab.settings.model import walk
 
-MIN_STEPS = 100  # to say anything of a block
-MIN_STEPS_TO_LEARN = 250
-DEAD_SHARE = 0.9
-WEIGHT_SHRINKAGE = 0.05
+STEPS_TO_JUDGE = 100  # after warm-up, for a fault with a visible cause
+STEPS_TO_LEARN = 400  # after warm-up, for a run that merely has not started learning
+DEAD_SHARE = 0.95
+DEAD_SHARE_WHEN_STUCK = 0.8
+WEIGHT_SHRINKAGE = 0.05  # of the starting size
 TINY_WEIGHTS = 1e-4
 TINY_GRADIENTS = 1e-7
 OVERFIT_GAP = 30  # points of accuracy
@@ -22,29 +29,226 @@ OVERFIT_RISE = 1.2  # of the validation loss over its lowest
 @dataclass
 class Evidence:
     settings: Settings
-    baseline: float
-    """The metric of always answering the commonest class."""
-    scored_images: int
+    baselines: dict[str, float]
+    """By column of the metrics, the score of always answering the commonest class."""
+    val_images: int
     rows: list[dict[str, float]]
     measurements: list[Measurement]
-    diverged: bool = False
+
+    @property
+    def step(self) -> int:
+        return int(max([self.measurements[-1].step, *(row["step"] for row in self.rows[-1:])]))
+
+    @property
+    def blocks(self) -> dict[str, BlockMeasurement]:
+        return self.measurements[-1].blocks
+
+    def series(self, column: str) -> list[float]:
+        return [row[column] for row in self.rows if column in row]
+
+    @cached_property
+    def scores(self) -> dict[str, float]:
+        """The latest validation score, and the training score of the last 60 steps or so."""
+        recent = [row for row in self.rows if row["step"] > self.step - 60] or self.rows[-1:]
+        return {
+            column: statistics.mean(row[column] for row in recent)
+            if "train" in column
+            else values[-1]
+            for column in self.baselines
+            if (values := self.series(column))
+        }
+
+    @cached_property
+    def stuck(self) -> bool:
+        """Whether no score beats its baseline by more than chance would."""
+
+        def margin(column: str) -> float:
+            share = self.baselines[column] / 100
+            images = self.val_images if "val" in column else 60 * self.settings.data.batch_size
+            return 100 * (0.02 * (1 - share) + 2 * math.sqrt(share * (1 - share) / images))
+
+        beaten = [
+            score > self.baselines[column] + margin(column) for column, score in self.scores.items()
+        ]
+        return bool(beaten) and not any(beaten)
+
+    def has_had(self, steps: int) -> bool:
+        return self.step >= steps + self.settings.schedule.warmup_steps
+
+    @property
+    def layers(self) -> dict[str, Layer]:
+        return {b.name: b for b in walk(self.settings.model.blocks) if isinstance(b, Layer)}
+
+    @property
+    def usual_rate(self) -> float:
+        return type(self.settings.optimizer).model_fields["lr"].default
 
 
-def diagnose(evidence: Evidence) -> Health:
-    if evidence.diverged:
-        findings = [_diverged(evidence)]
-    elif not evidence.measurements or evidence.measurements[-1].step < MIN_STEPS:
-        findings = []
-    else:
-        findings = list(_findings(evidence))
+def baselines(dataset: Dataset) -> dict[str, float]:
+    found = {}
+    for split in ("val",) if dataset.multi_label else ("train", "val"):
+        if images := dataset.counts[split]:
+            shares = 100 * dataset.class_counts(split) / images
+            if dataset.multi_label:
+                found["val/map"] = float(shares.sum() / max(1, (shares > 0).sum()))
+            else:
+                found[f"{split}/accuracy"] = float(shares.max())
+    return found
+
+
+def diagnose(evidence: Evidence, diverged: bool) -> Health:
+    if diverged:
+        return Health(verdict="broken", findings=[_diverged(evidence)])
+    findings = []
+    if evidence.measurements and evidence.measurements[-1].step:
+        # Each of these causes the next, so only the first that is found is worth reading.
+        for rule in (_vanishing_weights, _dead_units, _vanishing_gradients):
+            if findings := list(rule(evidence)):
+                break
+        findings += [*_not_learning(evidence, findings), *_overfitting(evidence)]
     verdict = "broken" if any(f.serious for f in findings) else "warning" if findings else "healthy"
     return Health(verdict=verdict, findings=findings)
 
 
-def _findings(evidence: Evidence) -> Iterator[Finding]:
-    yield from ()
+def _written(name: str) -> str:
+    """A block's name in the config, without the numbers that `repeat` adds."""
+    return name.partition(".")[0]
+
+
+def _edit(name: str, setting: str) -> str:
+    return f"model.blocks.{_written(name)}.{setting}"
+
+
+def _lower_rate(evidence: Evidence) -> str:
+    return f"optimizer.lr={min(evidence.usual_rate, evidence.settings.optimizer.lr / 10):g}"
+
+
+def _is_serious(evidence: Evidence) -> bool:
+    return evidence.stuck and evidence.has_had(STEPS_TO_JUDGE)
 
 
 def _diverged(evidence: Evidence) -> Finding:
-    last = evidence.measurements[-1]
-    return Finding(kind="diverged", block=None, evidence=f"step {last.step}", fix="", serious=True)
+    step, block, part = evidence.step, None, "loss"
+    for name, measured in evidence.blocks.items():
+        parts = [p for p in ("weights", "biases", "activations") if getattr(measured, p)]
+        if broken := [part for part in parts if getattr(measured, part).rms is None]:
+            block, part = name, broken[0]
+            break
+    if block is None:  # every value is finite, but the loss overflowed
+        block = next(reversed(evidence.blocks))
+    wide = [name for name, layer in evidence.layers.items() if (layer.init.std or 0) > 1]
+    return Finding(
+        kind="diverged",
+        block=block,
+        evidence=f"Its {part} stopped being finite after step {step}, at a rate of "
+        f"{evidence.settings.optimizer.lr:g}.",
+        fix=" ".join(_edit(name, "init.std=null") for name in wide) or _lower_rate(evidence),
+        serious=True,
+    )
+
+
+def _vanishing_weights(evidence: Evidence) -> Iterator[Finding]:
+    decay = evidence.settings.optimizer.weight_decay
+    for name, block in evidence.blocks.items():
+        first = evidence.measurements[0].blocks[name].weights
+        if not (block.weights and first and first.rms) or (now := block.weights.rms) is None:
+            continue
+        shrunk = decay > 0 and now < WEIGHT_SHRINKAGE * first.rms
+        if shrunk or (now < TINY_WEIGHTS and evidence.stuck and _written(name) in evidence.layers):
+            yield Finding(
+                kind="vanishing_weights",
+                block=name,
+                evidence=f"The weights' root mean square is {now:.2g}; it began at {first.rms:.2g}.",
+                fix="optimizer.weight_decay=0" if shrunk else _edit(name, "init.std=null"),
+                serious=_is_serious(evidence),
+            )
+
+
+def _dead_units(evidence: Evidence) -> Iterator[Finding]:
+    limit = DEAD_SHARE_WHEN_STUCK if evidence.stuck else DEAD_SHARE
+    for name, block in evidence.blocks.items():
+        if block.dead is None or block.dead < limit:
+            continue
+        layer = evidence.layers.get(_written(name))
+        if layer and layer.init.bias < 0:
+            fix = _edit(name, "init.bias=0.1")
+        elif evidence.settings.optimizer.lr > 2 * evidence.usual_rate:
+            fix = f"optimizer.lr={evidence.usual_rate:g}"
+        else:
+            fix = _lower_rate(evidence)
+        yield Finding(
+            kind="dead_units",
+            block=name,
+            evidence=f"{block.dead:.0%} of its units gave zero for every image of the sample.",
+            fix=fix,
+            serious=_is_serious(evidence),
+        )
+
+
+def _vanishing_gradients(evidence: Evidence) -> Iterator[Finding]:
+    sizes = {
+        name: block.gradients.rms
+        for name, block in evidence.blocks.items()
+        if block.gradients and block.gradients.rms is not None
+    }
+    # A network that has learnt its data by heart has tiny gradients too.
+    if not evidence.stuck or not (
+        starved := [n for n, size in sizes.items() if size < TINY_GRADIENTS]
+    ):
+        return
+    layers = evidence.layers
+    fixes = [
+        _edit(n, "activation=relu")
+        for n, b in layers.items()
+        if b.activation in ("sigmoid", "tanh")
+    ]
+    fixes += [_edit(n, "init.std=null") for n, b in layers.items() if b.init.std]
+    first, last = starved[0], next(reversed(sizes))
+    yield Finding(
+        kind="vanishing_gradients",
+        block=first,
+        evidence=f"Its gradients' root mean square is {sizes[first]:.2g}, against "
+        f"{sizes[last]:.2g} in {last}.",
+        fix=" ".join(fixes or [_edit(name, "batch_norm=true") for name in list(layers)[:-1]]),
+        serious=_is_serious(evidence),
+    )
+
+
+def _not_learning(evidence: Evidence, causes: list[Finding]) -> Iterator[Finding]:
+    if not evidence.stuck or not evidence.has_had(STEPS_TO_JUDGE if causes else STEPS_TO_LEARN):
+        return
+    column, score = list(evidence.scores.items())[-1]
+    usual, rate = evidence.usual_rate, evidence.settings.optimizer.lr
+    fix = _lower_rate(evidence) if usual / 3 < rate < 3 * usual else f"optimizer.lr={usual:g}"
+    yield Finding(
+        kind="not_learning",
+        block=None,
+        evidence=f"{column} is {score:.1f}% after {evidence.step} steps; a constant answer gets "
+        f"{evidence.baselines[column]:.1f}%.",
+        fix=" ".join(dict.fromkeys(cause.fix for cause in causes)) or fix,
+        serious=True,
+    )
+
+
+def _overfitting(evidence: Evidence) -> Iterator[Finding]:
+    losses, scores = evidence.series("val/loss"), evidence.scores
+    if len(losses) < 3 or losses[-1] < OVERFIT_RISE * min(losses) or evidence.stuck:
+        return
+    if "train/accuracy" in scores:
+        train, val = scores["train/accuracy"], scores["val/accuracy"]
+        if train - val < OVERFIT_GAP:
+            return
+        gap = f"Accuracy is {train:.0f}% in training and {val:.0f}% in validation"
+    else:
+        train = evidence.series("train/loss")[-1]
+        if losses[-1] < 5 * train:
+            return
+        gap = f"The training loss is {train:.2g}"
+    augmented = evidence.settings.augment.crop < 1
+    yield Finding(
+        kind="overfitting",
+        block=None,
+        evidence=f"{gap}; the validation loss has risen from {min(losses):.2f} to {losses[-1]:.2f}.",
+        fix="loss.label_smoothing=0.1 augment.mixup=0.4" if augmented else "augment=strong",
+        serious=False,
+    )

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from cnn_lab.errors import UserError
 from cnn_lab.network.chains import Chain
-from cnn_lab.network.layers import BYTES_PER_PARAMETER, Block
+from cnn_lab.network.layers import BYTES_PER_PARAMETER, Block, Conv
 from cnn_lab.settings.model import ModelSettings
 
 
@@ -72,6 +72,8 @@ class Network(nn.Module):
         self.normalize.fit(images)
         for block in self.leaves().values():
             block.initialise()
+            if isinstance(block, Conv) and block.init.type == "whiten":
+                block.whiten(self.normalize(images))
 
     def check_memory(self, batch_size: int) -> None:
         weights = sum(p.numel() for p in self.parameters()) * BYTES_PER_PARAMETER

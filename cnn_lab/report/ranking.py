@@ -10,8 +10,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from rich.table import Table
-
 from cnn_lab.runs import Result, RunFolder
 from cnn_lab.settings import Settings
 from cnn_lab.settings.overrides import flatten
@@ -120,17 +118,6 @@ class Leaderboard:
             for row in (header, *rows)
         )
         return text.getvalue()
-
-    def table(self) -> Table:
-        header, rows = self.cells()
-        table = Table(box=None, pad_edge=False)
-        for name in header:
-            table.add_column(
-                name.replace("_", " ") if name.startswith("val_") else name, overflow="fold"
-            )
-        for row in rows:
-            table.add_row(*map(shown_value, row))
-        return table
 
 
 def shown_value(value: Any) -> str:

@@ -24,8 +24,8 @@ class Trainable(BlockSettings):
 
 
 class Init(Section):
-    type: Literal["normal", "identity"] = "normal"
-    """`identity` makes the first filters of a convolution pass their input through."""
+    type: Literal["normal", "identity", "whiten"] = "normal"
+    """The first filters pass their input through (`identity`) or decorrelate the data (`whiten`)."""
     std: Positive | None = None
     """Deviation of a normal cut at two deviations; He's rule when null."""
     bias: Number = 0.0

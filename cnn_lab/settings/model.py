@@ -9,7 +9,7 @@ from pydantic import Field, model_validator
 
 from cnn_lab.errors import UnknownKeyError, UserError, suggest
 from cnn_lab.settings.base import AbsolutePath, Count, Section
-from cnn_lab.settings.blocks import AnyBlock, Dense, Pretrained, Repeat, Residual
+from cnn_lab.settings.blocks import AnyBlock, Dense, Layer, Pretrained, Repeat, Residual
 
 MAX_BLOCKS = 2000
 MAX_NESTING = 16
@@ -41,6 +41,12 @@ class ModelSettings(Section):
             if isinstance(block, Dense) and block.units is None and block is not last:
                 raise UserError(
                     f"model.blocks.{block.name}.units is missing; only the last block omits it."
+                )
+            whitens = isinstance(block, Layer) and block.init.type == "whiten"
+            if whitens and (block is not self.blocks[0] or getattr(block, "groups", None) != 1):
+                raise UserError(
+                    f"model.blocks.{block.name}.init.type: whiten is measured on the images, so it "
+                    "suits only a first conv block without groups. Use normal here."
                 )
             if isinstance(block, Pretrained) and (
                 block is not self.blocks[0] or self.normalize != "none"

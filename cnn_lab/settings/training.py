@@ -54,6 +54,10 @@ class Muon(OptimizerSettings):
     type: Literal["muon"] = "muon"
     lr: Positive = 0.02
     momentum: Fraction = 0.9
+    sgd_momentum: Fraction = 0.9
+    """Biases, norms and the last block take plain Nesterov steps, with this momentum."""
+    normalize: bool = False
+    """Keep each hidden block's weights at a fixed norm; suits networks with batch norm."""
 
 
 class ScheduleSettings(Section):

@@ -6,10 +6,10 @@ from typing import Any
 from omegaconf import OmegaConf
 
 from cnn_lab import claims
-from cnn_lab.console import command, console, shown
+from cnn_lab.console import command, console, print_table, shown
 from cnn_lab.errors import UserError
 from cnn_lab.ranks import is_writer, launched
-from cnn_lab.report.ranking import Leaderboard, rank
+from cnn_lab.report.ranking import Leaderboard, rank, shown_value
 from cnn_lab.runs import RunFolder, SplitRow
 from cnn_lab.settings.compose import Composer
 from cnn_lab.settings.overrides import Axis, Overrides, parse
@@ -147,7 +147,11 @@ def _finish(sweep: SweepFolder, launcher: Launcher, trust_code: bool) -> bool:
         console.print(f"Interrupted.{queued} Finish the sweep with: {resume}", style="yellow")
         raise
     board = write_leaderboard(sweep)
-    console.print("", board.table(), *board.notes, sep="\n")
+    header, rows = board.cells()
+    console.print()
+    print_table(header, ([shown_value(cell) for cell in row] for row in rows), 1 + len(board.keys))
+    for note in board.notes:
+        console.print(note)
     try:
         from cnn_lab.report.comparison import write_comparison
 

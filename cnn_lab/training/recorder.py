@@ -13,7 +13,7 @@ from torch import Tensor
 from cnn_lab.console import console, format_scores
 from cnn_lab.data.module import ImageData
 from cnn_lab.monitor import probe
-from cnn_lab.monitor.health import Evidence, diagnose
+from cnn_lab.monitor.health import Evidence, baselines, diagnose
 from cnn_lab.monitor.journal import Journal
 from cnn_lab.runs import Result, RunFolder
 from cnn_lab.training import checkpoints
@@ -72,18 +72,14 @@ class Recorder:
 
     def judge(self, diverged: bool = False) -> None:
         """Update the verdict, and print a serious finding when it first appears."""
-        dataset = self.data.dataset
-        split = "val" if dataset.counts["val"] else "train"
-        shares = 100 * dataset.class_counts(split) / dataset.counts[split]
         evidence = Evidence(
             self.classifier.settings,
-            float(shares[shares > 0].mean() if dataset.multi_label else shares.max()),
-            dataset.counts[split],
+            baselines(self.data.dataset),
+            self.data.dataset.counts["val"],
             self.journal.rows,
             self.journal.measurements,
-            diverged,
         )
-        self.result.health = diagnose(evidence)
+        self.result.health = diagnose(evidence, diverged)
         for finding in self.result.health.findings:
             if finding.serious and (finding.kind, finding.block) not in self._announced:
                 self._announced.add((finding.kind, finding.block))

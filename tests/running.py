@@ -1,0 +1,61 @@
+"""Running the real command, and reading what it leaves."""
+
+import subprocess
+import sys
+import time
+
+import torch
+from tensorboard.backend.event_processing.event_file_loader import LegacyEventFileLoader
+
+COMMAND = [sys.executable, "-m", "cnn_lab"]
+SMOKE = ["experiment=smoke", "trainer.threads=1"]
+
+
+def cli(*words, status=0, **options):
+    done = subprocess.run(
+        [*COMMAND, *map(str, words)], capture_output=True, text=True, timeout=240, **options
+    )
+    assert done.returncode == status, done.stdout + done.stderr
+    assert "Traceback" not in done.stderr
+    return done
+
+
+def start(*words, **options):
+    return subprocess.Popen(
+        [*COMMAND, *map(str, words)],
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+        **options,
+    )
+
+
+def wait_until(condition, process, seconds=120):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert process.poll() is None, process.communicate()[0]
+        assert time.monotonic() < deadline
+        time.sleep(0.005)
+
+
+def logged_step(run):
+    """The last whole row of a run that may still be writing."""
+    lines = run.metrics_file.read_text().split("\n")[1:-1] if run.metrics_file.exists() else []
+    return int(lines[-1].split(",")[0]) if lines else 0
+
+
+def weights(checkpoint):
+    return torch.load(checkpoint, weights_only=True)["state_dict"]
+
+
+def assert_same_weights(first, second):
+    torch.testing.assert_close(weights(first), weights(second), rtol=0, atol=0)
+
+
+def events(run):
+    files = run.tensorboard.iterdir()
+    return [event for file in files for event in LegacyEventFileLoader(str(file)).Load()]
+
+
+def tagged_steps(run):
+    return [(value.tag, event.step) for event in events(run) for value in event.summary.value]

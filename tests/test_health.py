@@ -1,0 +1,46 @@
+import pytest
+from running import SMOKE
+
+import cnn_lab
+
+LONG = [*SMOKE, "data.images=1100", "trainer.max_steps=420", "trainer.precision=fp32"]
+SIGMOIDS = (
+    "model.blocks=[{type:max_pool,kernel:4},"
+    "{type:repeat,times:14,blocks:[{name:deep,type:dense,units:16,activation:sigmoid}]},"
+    "{type:dense}]"
+)
+
+
+@pytest.mark.parametrize(
+    ("sabotage", "kind", "block"),
+    [
+        ("optimizer.lr=0.3", "dead_units", "local3"),
+        ("model.blocks.conv2.init.bias=-30", "dead_units", "conv2"),
+        ("optimizer.weight_decay=10", "vanishing_weights", "conv1"),
+        (SIGMOIDS, "vanishing_gradients", "deep.1"),
+        ("optimizer.lr=1e-9", "not_learning", None),
+        ("optimizer.lr=1e30", "diverged", "conv2"),
+    ],
+)
+def test_a_sabotaged_run_is_caught_and_the_fix_helps(sabotage, kind, block):
+    broken = cnn_lab.train(*LONG, sabotage, "health.stop=true").result
+    assert broken.health.verdict == "broken"
+    assert broken.status in ("failed", "diverged")
+    assert broken.steps < 420
+    finding = next(f for f in broken.health.findings if (f.kind, f.block) == (kind, block))
+    mended = cnn_lab.train(*LONG, sabotage, *finding.fix.split()).result
+    assert mended.health.verdict != "broken"
+    assert mended.val["accuracy"] > 15
+
+
+def test_a_sound_run_is_healthy():
+    assert cnn_lab.train(*LONG).result.health.verdict == "healthy"
+
+
+def test_a_run_too_short_to_judge_is_not_broken():
+    assert cnn_lab.train(*SMOKE, "optimizer.lr=1e-9").result.health.verdict == "healthy"
+
+
+def test_overfitting_is_a_warning():
+    health = cnn_lab.train(*SMOKE, "trainer.max_epochs=30").result.health
+    assert (health.verdict, [f.kind for f in health.findings]) == ("warning", ["overfitting"])

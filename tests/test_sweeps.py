@@ -1,0 +1,221 @@
+import csv
+import os
+import signal
+import subprocess
+from pathlib import Path
+
+import pytest
+from running import SMOKE, assert_same_weights, cli, logged_step, start, wait_until
+
+import cnn_lab
+from cnn_lab.report.ranking import rank
+from cnn_lab.runs import Result, RunFolder
+from cnn_lab.settings.compose import Composer
+from cnn_lab.settings.overrides import parse
+from cnn_lab.sweeps.folder import SweepFolder
+from cnn_lab.sweeps.sweep import resume_sweep, start_sweep
+
+posix = pytest.mark.skipif(os.name != "posix", reason="sends POSIX signals")
+SEARCH = [*SMOKE, "optimizer.lr=tag(log,interval(1e-6,1e-2))", "loss=softmax,weighted"]
+SEARCH += ["loss.pos_weight=interval(1,4)", "search.trials=8", "trainer.max_epochs=5"]
+
+
+def sweep_here(*words, composer=None):
+    start_sweep(composer or Composer(), parse([*words, "hydra.sweep.dir=s"], sweep=True))
+    return SweepFolder("s")
+
+
+def leaderboard(sweep):
+    return list(csv.DictReader(sweep.leaderboard_file.read_text().splitlines()))
+
+
+def test_four_losses_leave_four_runs_equal_to_runs_alone():
+    losses = ["sparse_softmax", "softmax", "sigmoid", "weighted"]
+    printed = cli("-m", *SMOKE, f"loss={','.join(losses)}", "loss.pos_weight=2").stdout
+    [sweep] = map(SweepFolder, Path("outputs").glob("*/*"))
+    rows = leaderboard(sweep)
+    means = [float(row["val_accuracy_mean"]) for row in rows]
+    assert {row["loss"] for row in rows} == set(losses)
+    assert [row["status"] for row in rows] == ["finished"] * 4
+    assert means == sorted(means, reverse=True)
+    assert "noise between seeds" in printed
+    assert sweep.report_file.is_file()
+    alone = cnn_lab.train(*SMOKE, "loss=weighted", "loss.pos_weight=2")
+    assert_same_weights(sweep.job(3).last_checkpoint, alone.last_checkpoint)
+
+
+@posix
+def test_a_killed_sweep_resumes_to_the_same_leaderboard():
+    words = ["-m", *SMOKE, "optimizer.lr=1e30,0.003,0.001", "seed=0,1", "trainer.max_epochs=8"]
+    cli(*words, "hydra.sweep.dir=alone", status=1)
+    alone, sweep = SweepFolder("alone"), SweepFolder("killed")
+    process = start(*words, "hydra.sweep.dir=killed")
+    wait_until(lambda: logged_step(sweep.job(3)) > 40, process)
+    process.kill()
+    process.communicate()
+    finished = sweep.job(2).result_file.stat().st_mtime_ns
+    cli("resume", sweep.path, status=1)
+
+    assert leaderboard(sweep) == leaderboard(alone)
+    assert [(row["runs"], row["status"]) for row in leaderboard(sweep)][1:] == [
+        ("2", "finished"),
+        ("2", "diverged"),
+    ]
+    assert sweep.job(2).result_file.stat().st_mtime_ns == finished
+
+
+@posix
+def test_joblib_jobs_save_on_a_signal_and_resume():
+    words = [*SMOKE, "trainer.max_epochs=25"]
+    sweep = SweepFolder("s")
+    process = start(
+        "-m",
+        *words,
+        "seed=0,1,2",
+        "hydra/launcher=joblib",
+        "hydra.launcher.n_jobs=2",
+        "hydra.sweep.dir=s",
+    )
+    wait_until(lambda: logged_step(sweep.job(0)) and logged_step(sweep.job(1)), process)
+    process.send_signal(signal.SIGTERM)
+    printed = process.communicate()[0]
+    assert process.returncode == 143, printed
+    assert (
+        "interrupted" in [row["status"].split()[-1] for row in leaderboard(sweep)]
+        or sweep.waiting()
+    )
+    assert "running" not in leaderboard(sweep)[0]["status"]
+    assert cli("resume", "s").stderr == ""
+    assert_same_weights(
+        sweep.job(1).last_checkpoint, cnn_lab.train(*words, "seed=1").last_checkpoint
+    )
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        ("optimizer.lr=0.1,fast", "optimizer.lr=fast"),
+        ("loss=softmax,sigmoid loss.pos_weight=2", "belongs to loss=weighted"),
+        ("data.multi_label=false,true", "loss=sigmoid"),
+        ("optimizer.lr=interval(0.1,1)", "search.trials"),
+        ("seed=range(200) data.split_seed=range(200)", "over 10,000"),
+        ("seed=0,1 search.trials=2", "luckiest"),
+        ("optimizer.lr=0.1,1 search.trials=2 data.val_fraction=0", "needs validation"),
+    ],
+)
+def test_every_job_is_checked_first(words, message):
+    with pytest.raises(cnn_lab.UserError, match=message):
+        sweep_here(*SMOKE, *words.split())
+    assert not Path("s").exists()
+
+
+def test_folds_form_one_row_and_hold_each_image_out_once():
+    sweep = sweep_here(*SMOKE, "data.folds=3", "trainer.max_steps=2")
+    held = [
+        r.path for run, _ in sweep.labelled_jobs() for r in run.read_split() if r.split == "val"
+    ]
+    assert len(held) == len(set(held)) == 330
+    assert [row["runs"] for row in leaderboard(sweep)] == ["3"]
+
+
+def test_a_key_applies_to_the_jobs_that_have_it():
+    sweep = sweep_here(
+        *SMOKE, "loss=softmax,weighted", "loss.pos_weight=2,4", "trainer.max_steps=1"
+    )
+    weights = [
+        getattr(run.read_settings().loss, "pos_weight", None) for run, _ in sweep.labelled_jobs()
+    ]
+    assert weights == [None, 2, 4]
+
+
+def test_an_experiment_file_can_hold_the_sweep():
+    Path("experiment").mkdir()
+    Path("experiment/grid.yaml").write_text(
+        "defaults: [smoke, _self_]\nhydra:\n  sweeper:\n    params:\n      seed: 3,4\n"
+    )
+    sweep = sweep_here("experiment=grid", "trainer.max_steps=1", composer=Composer("."))
+    assert [run.read_settings().seed for run, _ in sweep.labelled_jobs()] == [3, 4]
+
+
+def test_a_stored_launcher_cannot_name_code():
+    sweep = sweep_here(*SMOKE, "trainer.max_steps=1")
+    plan = sweep.read_plan()
+    for change, message in [
+        ({"setup": ["touch x"]}, "trust-code"),
+        ({"_target_": "os.system"}, "one of"),
+    ]:
+        sweep.write_plan(plan.model_copy(update={"launcher": plan.launcher | change}))
+        with pytest.raises(cnn_lab.UserError, match=message):
+            resume_sweep(sweep, Composer(), {}, trust_code=False)
+
+
+def scored(name, accuracy, *words):
+    run = RunFolder(name)
+    run.create(cnn_lab.configure(*SMOKE, *words), [])
+    status = "diverged" if accuracy is None else "finished"
+    run.write_result(Result(status=status, val={"accuracy": accuracy}))
+    return run
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "leader", "note"),
+    [
+        ([70, 71, 72], [60, 61, 62], "=a", "beyond the noise"),
+        ([60, 70, 80], [62, 72, 82], "b", "within the noise"),
+        ([70], [60], "=a", "one run each"),
+        ([90, None], [60, 61], "b", "did not finish"),
+    ],
+)
+def test_ranking_is_honest(first, second, leader, note):
+    jobs = [
+        (scored(f"{name}{seed}", accuracy), {"loss": name, "seed": seed})
+        for name, accuracies in (("=a", first), ("b", second))
+        for seed, accuracy in enumerate(accuracies)
+    ]
+    board = rank(jobs)
+    assert board.rows[0].labels == {"loss": leader}
+    assert note in board.notes[0]
+    assert ",'=a," in board.csv()
+
+
+def test_different_data_is_not_ranked():
+    board = rank([(scored(str(n), n, f"data.images={n}"), {"data.images": n}) for n in (50, 60)])
+    assert [row.rank for row in board.rows] == [None, None]
+
+
+@posix
+def test_a_search_prunes_and_resumes_to_the_same_trials():
+    alone, sweep = sweep_here(*SEARCH), SweepFolder("stopped")
+    process = start("-m", *SEARCH, "hydra.sweep.dir=stopped")
+    wait_until(lambda: logged_step(sweep.job(4)), process)
+    process.send_signal(signal.SIGINT)
+    assert "cnn-lab resume stopped" in process.communicate()[0]
+    assert "cnn-lab repeat stopped" in cli("resume", "stopped").stdout
+
+    rows = leaderboard(sweep)
+    assert rows == leaderboard(alone)
+    assert len(rows) == 8
+    assert {row["status"] for row in rows} == {"finished", "pruned"}
+    assert all((row["loss"] == "weighted") == bool(row["loss.pos_weight"]) for row in rows)
+
+
+@pytest.mark.server
+@pytest.mark.skipif("SLURM_CONF" not in os.environ, reason="start Slurm with .ci/slurm")
+def test_a_pre_empted_slurm_job_resumes_by_itself():
+    words, sweep = [*SMOKE, "trainer.max_epochs=60"], SweepFolder("s")
+    process = start("-m", *words, "seed=0,1", "hydra/launcher=submitit_slurm", "hydra.sweep.dir=s")
+    wait_until(lambda: logged_step(sweep.job(0)), process)
+    subprocess.run(["srun", "--partition=urgent", "--cpus-per-task=2", "true"], check=True)
+
+    def released():
+        # Slurm holds a requeued job back for two minutes.
+        waiting = subprocess.check_output(["squeue", "-hr", "-t", "PENDING", "-o", "%i"], text=True)
+        for job in waiting.split():
+            subprocess.run(["scontrol", "update", f"JobId={job}", "StartTime=now"])
+        return process.poll() is not None
+
+    while not released():
+        subprocess.run(["sleep", "1"])
+    assert process.returncode == 0, process.communicate()[0]
+    assert sweep.job(0).result.resumes[0].step > 0
+    assert_same_weights(sweep.job(0).last_checkpoint, cnn_lab.train(*words).last_checkpoint)
