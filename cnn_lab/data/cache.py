@@ -123,7 +123,9 @@ class _FileCache:
                     self.entries[path] = Entry(current, self.rows, *result[1:])
                     self.rows += 1
                 else:
-                    self.entries[path] = Entry(current, problem=str(result))
+                    self.entries[path] = Entry(
+                        "" if result.passing else current, problem=str(result)
+                    )
                 advance(1)
                 if time.monotonic() - saved > _SECONDS_BETWEEN_SAVES:
                     file.flush()

@@ -27,7 +27,7 @@ ARCHIVE = "cifar-10-binary.tar.gz"
 RECORD_BYTES = 3073
 MAX_BYTES = 2 * 10**9
 """For a download and for what an archive holds; the official files are 184 MB."""
-TIMEOUT_SECONDS = 6
+TIMEOUT_SECONDS = 8
 OFFICIAL_SHA256 = {
     "data_batch_1.bin": "cee916563c9f80d84e3cc88e17fdc0941787f1244f00a67874d45b261883ada5",
     "data_batch_2.bin": "a591ca11fa1708a91ee40f54b3da4784ccd871ecf2137de63f51ada8b3fa57ed",
@@ -47,10 +47,14 @@ def load(data: Cifar10, size: int) -> Dataset:
     """Every `data_batch` file is in `train`, and `test_batch.bin` is in `test`."""
     folder = _locate(data)
     files = [folder / name for name in OFFICIAL_SHA256 if (folder / name).exists()]
-    if 1 < len(files) < len(OFFICIAL_SHA256) and files[0].stat().st_size == 10_000 * RECORD_BYTES:
-        missing = [name for name in OFFICIAL_SHA256 if not (folder / name).exists()]
-        raise UserError(f"{folder} lacks {', '.join(missing)}. Unpack {ARCHIVE} again.")
     batches = [_records(file) for file in files]
+    # A sample may be one short training batch; anything more must be the whole set.
+    sample = all(
+        file.name == "test_batch.bin" or (file.name == "data_batch_1.bin" and len(batch) != 10_000)
+        for file, batch in zip(files, batches, strict=True)
+    )
+    if not sample and (missing := [name for name in OFFICIAL_SHA256 if folder / name not in files]):
+        raise UserError(f"{folder} lacks {', '.join(missing)}. Unpack {ARCHIVE} there again.")
     labels = np.concatenate([batch[:, 0] for batch in batches]).astype(np.int64)
     version = " ".join(f"{file.name} {stamp(file)}" for file in files)
     pixels = cached_array(folder, version, len(labels), size, lambda: _pixels(batches, size))

@@ -25,7 +25,7 @@ _SYSTEM_NAMES = {
     *("__macosx", "__pycache__", "thumbs.db", "@eadir", "$recycle.bin", "lost+found"),
     "system volume information",
 }
-_SPLIT_FOLDER = re.compile(rf"(?:.*[ _-])?({'|'.join(SPLIT_WORDS)})[ _-]?(?:set|data|images)?")
+_SPLIT_FOLDER = re.compile(rf"(?:.*[ _-])?({'|'.join(SPLIT_WORDS)})[ _-]?(?:set|data|images|\d)?")
 
 
 def find_images(folder: Path) -> Iterator[Path]:
@@ -133,7 +133,10 @@ def _splits(top: _Tree, known: set[str]) -> list[tuple[SplitName, _Tree]] | None
     ]
     training = [folder.unwrapped(known) for split, folder in named if split == "train"]
     classes = known | {class_key(n) for f in training if f.labelled for n in f.folders}
-    if not named or (len(named) < len(folders) and (len(classes) < 2 or not training)):
+    beside_classes = len(named) < len(folders) and (len(classes) < 2 or not training)
+    # `steam_train/` and `toy_train/` are classes; a flat `train/` and `test/` are not.
+    alike = len({split for split, _ in named}) < 2 and not any(f.labelled for _, f in named)
+    if beside_classes or alike:
         return None
     branches = [(split, folder.unwrapped(classes)) for split, folder in named]
     return [

@@ -1,7 +1,10 @@
 """The one decoder: a file, a Pillow image or an array becomes an upright square of uint8 RGB."""
 
+import errno
 import hashlib
 import itertools
+import os
+import struct
 import warnings
 from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -9,7 +12,7 @@ from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
 import numpy as np
-from PIL import Image, ImageOps, JpegImagePlugin, UnidentifiedImageError
+from PIL import ExifTags, Image, JpegImagePlugin, UnidentifiedImageError
 
 from cnn_lab.hardware import available_cores
 from cnn_lab.settings.data import Resize
@@ -21,10 +24,22 @@ BACKGROUND = "white"
 # Pillow knows more, among them EPS, which it would hand to Ghostscript.
 _FORMATS = ("PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "PPM", "JPEG2000")
 _LEAST_DRAFTED_SIDE = 256
+_TURNS = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
 
 
 class UnreadableImage(Exception):
     """Its text is a short reason, to follow the file's name."""
+
+    passing = False
+    """True where the system, not the file, was at fault, so that another try may succeed."""
 
 
 class Decoded(NamedTuple):
@@ -58,7 +73,10 @@ def decode_with_details(
         try:
             return _decode(source, size, resize)
         except Exception as error:  # a damaged file can make a decoder raise anything
-            return UnreadableImage(_reason(error))
+            failure = UnreadableImage(_reason(error))
+            from_system = getattr(error, "errno", None) not in (None, errno.ENOENT)
+            failure.passing = from_system or isinstance(error, MemoryError)
+            return failure
 
     cores, waiting = available_cores(), iter(sources)
     with ThreadPoolExecutor(cores) as pool:
@@ -77,7 +95,9 @@ def _decode(source: Source, size: int, resize: Resize) -> Decoded:
         source = _from_array(source)
     if isinstance(source, Image.Image):
         _check_size(source.size)
-        return _fit(_rgb(ImageOps.exif_transpose(source)), size, resize)
+        return _fit(_rgb(_upright(source)), size, resize)
+    if not isinstance(source, str | os.PathLike):
+        raise UnreadableImage(f"a {type(source).__name__} is not a path, Pillow image or array")
     with Path(source).open("rb") as file:
         image = _open(file)
         _check_size(image.size)
@@ -86,8 +106,7 @@ def _decode(source: Source, size: int, resize: Resize) -> Decoded:
             # A draft's pixels depend on `size`, so what follows the metadata names this image.
             identity = _digest(file.read(), image.size), *image.size
             image.draft("RGB", (size, size))
-        ImageOps.exif_transpose(image, in_place=True)
-        return _fit(_rgb(image), size, resize, identity)
+        return _fit(_rgb(_upright(image)), size, resize, identity)
 
 
 def _open(file: BinaryIO) -> Image.Image:
@@ -109,6 +128,15 @@ def _open(file: BinaryIO) -> Image.Image:
     heif = pi_heif.open_heif(file)
     _check_size(heif.size)
     return heif.to_pillow()
+
+
+def _upright(image: Image.Image) -> Image.Image:
+    """`ImageOps.exif_transpose` also rewrites the metadata, and fails on a camera's odd tags."""
+    image.load()
+    try:
+        return image.transpose(_TURNS[image.getexif()[ExifTags.Base.Orientation]])
+    except (KeyError, SyntaxError, ValueError, TypeError, struct.error):
+        return image
 
 
 def _from_array(array: np.ndarray) -> Image.Image:

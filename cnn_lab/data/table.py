@@ -104,12 +104,18 @@ class _Files:
         if cell in self.paths:
             return [cell]
         name = from_cell(cell).replace("\\", "/").removeprefix("./")
-        if name in self.paths:
+        name = name.removeprefix(f"{self.root.as_posix()}/")
+        if name in self.paths or ("/" in name and _is_image_file(self.root / name)):
             return [name]
-        if name.lower().endswith(SUFFIXES) and "/" in name and os.path.isfile(self.root / name):  # noqa: PTH113 - never raises
-            return [name]  # absolute, or outside the root
+        if re.match(r"/|[A-Za-z]:/", name):  # from another machine: its end may lie in the root
+            ends = (name[slash.end() :] for slash in re.finditer("/", name))
+            return [end for end in ends if end in self.paths][:1]
         key = folded(whole_number(name)).removeprefix(f"{folded(self.root.name)}/")
         return self._by_ending.get(f"/{key}") or self._by_ending.get(key, [])
+
+
+def _is_image_file(path: Path) -> bool:
+    return path.name.lower().endswith(SUFFIXES) and os.path.isfile(path)  # noqa: PTH113 - never raises
 
 
 def _read(data: Csv) -> str:

@@ -15,6 +15,7 @@ _LABEL_HEADING = re.compile(
     r"([ _-]?(name|\d+)s?)?",
     re.I,
 )
+_PLURAL_HEADING = re.compile("labels|tags|classes|categories|genres", re.I)
 _FLAGS = {
     **dict.fromkeys(("1", "true", "yes", "y", "x", "✓"), True),
     **dict.fromkeys(("0", "false", "no", "n", ""), False),
@@ -139,32 +140,30 @@ def _separator(cells: set[str], column: Column, lines: list[int], data: Csv) -> 
     for separator in "|;":
         if any(separator in cell for cell in cells):
             return separator
-    for separator in (",", "space"):
-        sets = {frozenset(map(class_key, _parts(cell, separator))) for cell in cells} - {
-            frozenset()
-        }
-        words = {word for each in sets for word in each}
-        alone = {word for each in sets if len(each) == 1 for word in each}
-        groups = [each for each in sets if len(each) > 1]
-        joined = [each for each in groups if each <= alone]
-        recur = sum(map(len, sets)) > len(words)
-        if recur and (
-            separator == ","
-            or 2 * len(joined) > max(len(groups), 2)
-            or (len(sets) > len(words) and len(set(map(len, sets))) > 1)
-        ):
-            return separator
-        plural = re.fullmatch(r"labels|tags|classes|categories|genres", column.heading, re.I)
-        if groups and (joined or (recur and (plural or data.multi_label))):
-            doubtful = (joined or groups)[0]
-            line, cell = next(
-                (line, cell)
-                for line, cell in zip(lines, column.cells, strict=True)
-                if len(keys := set(map(class_key, _parts(cell, separator)))) > 1
-                and (keys == doubtful or not joined)
-            )
+    by_comma = _sets(cells, ",")
+    if sum(map(len, by_comma)) > len(frozenset().union(*by_comma)):
+        return ","
+
+    sets = _sets(cells, "space")
+    words = frozenset().union(*sets)
+    alone = frozenset().union(*(each for each in sets if len(each) == 1))
+    groups = {each for each in sets if len(each) > 1}
+    joined = {each for each in groups if each <= alone}
+    expected = data.multi_label or bool(_PLURAL_HEADING.fullmatch(column.heading))
+    # "cat dog" beside "cat" and "dog"; or more combinations than words, of differing lengths.
+    if 2 * len(joined) > max(len(groups), 0 if expected else 2):
+        return "space"
+    if len(groups) > 1 and len(sets) > len(words) and len(set(map(len, sets))) > 1:
+        return "space"
+    doubtful = joined or (groups if expected and sum(map(len, sets)) > len(words) else set())
+    for line, cell in zip(lines, column.cells, strict=True) if doubtful else ():
+        if _sets({cell}, "space") & doubtful:
             raise UserError(
                 f"{data.table}, line {line}: is {cell!r} one label or several? "
                 "Set data.label_separator=none for one, or data.label_separator=space."
             )
     return "none"
+
+
+def _sets(cells: set[str], separator: str) -> set[frozenset[str]]:
+    return {frozenset(map(class_key, names)) for c in cells if (names := _parts(c, separator))}

@@ -1,0 +1,331 @@
+import os
+import shutil
+import subprocess
+import sys
+import unicodedata
+import zlib
+
+import numpy as np
+import pytest
+from PIL import Image
+
+from cnn_lab.data.folder import find_images
+from cnn_lab.data.sources import load_dataset, load_for_scoring
+from cnn_lab.data.split import held_out
+from cnn_lab.errors import UserError
+from cnn_lab.settings.data import Demo, Folder
+
+
+def noise(name):
+    return np.random.default_rng(zlib.crc32(name.encode())).integers(256, size=(8, 8, 3), dtype="B")
+
+
+def make(root, *folders, count=10):
+    """Each folder gets `count` different images."""
+    for folder in folders:
+        (root / folder).mkdir(parents=True, exist_ok=True)
+        for number in range(count):
+            Image.fromarray(noise(f"{folder}/{number}")).save(root / folder / f"{number}.png")
+    return root
+
+
+def load(root, size=8, **settings):
+    return load_dataset(Folder(root=root, **settings), size)
+
+
+def contents(dataset):
+    return dataset.classes, {
+        split: (dataset.pixels[rows].tobytes(), dataset.labels[rows].tolist())
+        for split, rows in dataset.splits.items()
+    }
+
+
+def paths(dataset, split):
+    return [dataset.paths[row] for row in dataset.splits[split]]
+
+
+def link(path, target):
+    try:
+        path.symlink_to(target)
+    except OSError:
+        pytest.skip("this account cannot make symbolic links")
+
+
+def test_a_messy_copy_gives_the_same_data_in_the_same_order(tmp_path):
+    clean = make(tmp_path / "clean", "cat", "crème", "dog")
+    messy = tmp_path / "messy (1)" / "unzipped"
+    forms = [("PNG", "PNG"), ("jpg", "BMP"), ("tif", "TIFF"), ("", "PNG"), ("dat", "PNG")]
+    for index, path in enumerate(sorted(clean.glob("*/*"), reverse=True)):
+        suffix, kind = forms[index % len(forms)]
+        folder = messy / unicodedata.normalize("NFD", path.parent.name) / ("2024/May" * (index % 2))
+        folder.mkdir(parents=True, exist_ok=True)
+        Image.open(path).save(folder / f"照片 {index}.{suffix}".rstrip("."), kind)
+    make(messy, ".git", "cat/.ipynb_checkpoints", "../__MACOSX/unzipped/cat", count=1)
+    for junk in ("cat/._0.jpg", "cat/Thumbs.db", "cat/notes.txt", "LICENSE", "dog/broken.jpg"):
+        (messy / junk).write_text("junk")
+    (messy / "empty").mkdir()
+    (messy / "unreadable").mkdir()
+    (messy / "unreadable" / "a.png").touch()
+
+    dataset = load(messy.parent)
+    assert contents(dataset) == contents(load(clean))
+    assert dataset.counts == {"train": 27, "val": 3, "test": 0}
+    assert [(file.path, file.reason) for file in dataset.skipped] == [
+        ("unzipped/dog/broken.jpg", "not an image in a known format"),
+        ("unzipped/unreadable/a.png", "the file is empty"),
+    ]
+    assert (dataset.source_size, dataset.notes) == ("8×8", [])
+
+
+def test_links_are_followed_once(tmp_path):
+    root = make(tmp_path / "root", "a", "b", count=2)
+    make(tmp_path, "elsewhere", "not_linked", count=2)
+    targets = {"c": "../elsewhere", "a/up": "..", "a/out": "../..", "a/b": "../b", "b/a": "../a"}
+    for name, target in {**targets, "a/self": "self", "a/gone.jpg": "nowhere"}.items():
+        link(root / name, target)
+    dataset = load(root, val_fraction=0)
+    assert sorted(paths(dataset, "train")) == [f"{c}/{n}.png" for c in "abc" for n in (0, 1)]
+    assert [file.path for file in dataset.skipped] == ["a/gone.jpg"]
+
+
+def test_classes_and_files_sort_as_numbers(tmp_path):
+    make(tmp_path, *map(str, range(11)), count=1)
+    assert load(tmp_path).classes == [str(number) for number in range(11)]
+    assert [path.parent.name for path in find_images(tmp_path)] == load(tmp_path).classes
+
+
+@pytest.mark.parametrize(
+    ("folders", "counts"),
+    [
+        ("train/a train/b val/a val/b test/a test/b", (20, 20, 20)),
+        ("zip/Training/a zip/Training/b zip/VALID/b zip/evaluation/a", (20, 10, 10)),
+        ("train/a train/b test/a", (18, 2, 10)),
+        ("train/a train/b test", (18, 2, 0)),
+        ("train/a train/b test1/unknown", (18, 2, 0)),
+        ("seg_train/seg_train/a seg_train/seg_train/b seg_test/seg_test/a seg_pred", (18, 2, 10)),
+        ("train/a train/b validation/b/2024 validation/b/2025", (20, 20, 0)),
+    ],
+)
+def test_layouts(tmp_path, folders, counts):
+    dataset = load(make(tmp_path, *folders.split()))
+    assert (dataset.classes, tuple(dataset.counts.values())) == (["a", "b"], counts)
+    assert all(f"/{row.labels[0]}/" in row.path for row in dataset.split_rows())
+
+
+@pytest.mark.parametrize("classes", [["car", "train"], ["steam_train", "toy_train"]])
+def test_a_class_may_be_called_train(tmp_path, classes):
+    assert load(make(tmp_path, *classes)).classes == classes
+
+
+def test_classes_match_across_splits_by_name(tmp_path):
+    decomposed = unicodedata.normalize("NFD", "val/crème")
+    dataset = load(
+        make(tmp_path, "train/apple", "train/crème", decomposed, "test/APPLE", "test/fig")
+    )
+    assert [name.lower() for name in dataset.classes] == ["apple", "crème", "fig"]
+    assert dataset.class_counts("val").tolist() == [0, 10, 0]
+    assert "No training image has the label fig." in dataset.notes
+
+
+@pytest.mark.parametrize(
+    ("folders", "message"),
+    [
+        ([], "holds no images"),
+        (["."], "not in class folders"),
+        (["train", "test"], "not in class folders"),
+        (["cats"], "at least two classes.*only cats"),
+        (["val/a", "val/b", "test/b"], "no labelled images in a train split"),
+    ],
+)
+def test_unusable_folders_are_refused(tmp_path, folders, message):
+    with pytest.raises(UserError, match=message):
+        load(make(tmp_path, *folders))
+
+
+def test_a_missing_root_and_an_archive_are_refused(tmp_path):
+    (tmp_path / "photos.zip").touch()
+    for name, message in [("photos", "does not exist"), ("photos.zip", "Unpack")]:
+        with pytest.raises(UserError, match=message):
+            load(tmp_path / name)
+
+
+def test_copies_stay_on_one_side_and_are_reported(tmp_path):
+    make(tmp_path, "train/a", "train/b", "test/a")
+    for number in range(10):
+        Image.open(tmp_path / f"train/a/{number}.png").save(tmp_path / f"train/a/{number}.bmp")
+    shutil.copy(tmp_path / "train/b/0.png", tmp_path / "train/a/wrong.png")
+    shutil.copy(tmp_path / "train/b/1.png", tmp_path / "test/a/leak.png")
+    for seed in range(10):
+        dataset = load(tmp_path, split_seed=seed, val_fraction=0.4)
+        train, val = (
+            {dataset.pixels[r].tobytes() for r in dataset.splits[s]} for s in ("train", "val")
+        )
+        assert val and not train & val
+    duplicates, conflicts, leaks = dataset.notes
+    assert "12 images" in duplicates
+    assert "2 images" in conflicts and "train/a/wrong.png = train/b/0.png" in conflicts
+    assert "1 image" in leaks and "test/a/leak.png = train/b/1.png" in leaks
+
+
+def test_the_split_follows_the_split_seed_and_not_the_size(tmp_path):
+    make(tmp_path, "a", "b", count=20)
+    first = paths(load(tmp_path), "val")
+    assert first == paths(load(tmp_path, size=5, resize="stretch"), "val")
+    assert set(first) != set(paths(load(tmp_path, split_seed=1), "val"))
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_splits_are_stratified_and_folds_partition(seed):
+    rng = np.random.default_rng(seed)
+    sizes = rng.integers(5, 60, rng.integers(2, 9))
+    labels = rng.permutation(np.repeat(np.arange(len(sizes)), sizes))
+    digests, share, folds = (
+        rng.integers(2**63, size=len(labels)),
+        rng.uniform(0.1, 0.6),
+        2 + seed % 4,
+    )
+    data = Demo(val_fraction=share, split_seed=seed)
+    held = held_out(labels, digests, data)
+    assert held.sum() == round(share * len(labels))
+    assert (np.abs(np.bincount(labels, held) - share * sizes) < 1).all()
+    order = rng.permutation(len(labels))
+    assert (held_out(labels[order], digests[order], data) == held[order]).all()
+    parts = [held_out(labels, digests, Demo(folds=folds, fold=fold)) for fold in range(folds)]
+    assert (sum(parts) == 1).all()
+    assert all((np.abs(np.bincount(labels, part) - sizes / folds) < 1).all() for part in parts)
+
+
+def test_every_class_keeps_a_training_image():
+    labels = np.array([0, 1, 1, 2, 2, 2])
+    for share in (0.01, 0.5, 0.99):
+        held = held_out(labels, np.arange(6), Demo(val_fraction=share))
+        assert held.any() and set(labels[~held]) == {0, 1, 2}
+
+
+def test_a_recorded_split_ignores_new_photos_and_names_lost_ones(tmp_path):
+    first = load(make(tmp_path, "a", "b"))
+    make(tmp_path, "a/new", "c")
+    data = Folder(root=tmp_path, split_seed=5)
+    assert contents(load_dataset(data, 8, first.split_rows(), first.classes)) == contents(first)
+    (tmp_path / "b/3.png").unlink()
+    with pytest.raises(UserError, match=r"b/3\.png \(no such file"):
+        load_dataset(data, 8, first.split_rows(), first.classes)
+
+
+def test_other_data_is_scored_whole_by_class_name(tmp_path):
+    data = Folder(root=make(tmp_path, "Dog/2024", "Dog/2025"))
+    dataset = load_for_scoring(data, 8, ["cat", "dog"], False)
+    assert dataset.counts == {"train": 0, "val": 0, "test": 20}
+    assert dataset.class_counts("test").tolist() == [0, 20]
+    assert load_for_scoring(data, 8, ["dog", "cat"], True).class_counts("test").tolist() == [20, 0]
+    make(tmp_path, "cats")
+    with pytest.raises(UserError, match=r"class cats\. Did you mean cat"):
+        load_for_scoring(data, 8, ["cat", "dog"], False)
+
+
+def assert_true_to_files(dataset, root):
+    rows = np.concatenate(list(dataset.splits.values()))
+    assert len(rows) == len(list(root.glob("*/*.png")))
+    for row in rows:
+        np.testing.assert_array_equal(dataset.pixels[row], Image.open(root / dataset.paths[row]))
+        assert dataset.paths[row].startswith(dataset.classes[dataset.labels[row]])
+
+
+@pytest.fixture
+def home(tmp_path, monkeypatch):
+    monkeypatch.setenv("CNN_LAB_HOME", str(tmp_path / "home"))
+    return tmp_path / "home"
+
+
+def test_the_cache_follows_edits_and_stays_bounded(tmp_path, home):
+    root = make(tmp_path / "root", "a", "b", count=5)
+    training = load(root)
+    before = contents(training)
+    for edit in range(30):
+        files = sorted(root.glob("*/*.png"))
+        path, times = files[edit % len(files)], files[edit % len(files)].stat()
+        if edit % 3 == 0:  # same name, length and modification time
+            Image.fromarray(noise(f"edit {edit}")).save(path)
+            os.utime(path, ns=(times.st_atime_ns, times.st_mtime_ns + (os.name == "nt") * 100))
+        elif edit % 3 == 1:
+            path.rename(root / "ab"[edit % 2] / f"moved{edit}.png")
+        else:
+            path.unlink()
+            Image.fromarray(noise(f"new {edit}")).save(root / "ab"[edit % 2] / f"new{edit}.png")
+        assert_true_to_files(load(root), root)
+    assert contents(training) == before
+    del training
+    load(make(root, "c", count=1))
+    assert sum(file.stat().st_size for file in home.rglob("*.pixels")) <= 17 * 8 * 8 * 3
+
+
+def test_a_warm_start_writes_nothing_and_a_damaged_cache_is_rebuilt(tmp_path, home):
+    root = make(tmp_path / "root", "a", "b")
+    load(root)
+    (index,) = home.rglob("index.json")
+    written = index.stat().st_mtime_ns
+    load(root, split_seed=3)
+    assert index.stat().st_mtime_ns == written
+    for pattern in ("index.json", "*.pixels"):
+        next(home.rglob(pattern)).write_bytes(b"{")
+        assert_true_to_files(load(root), root)
+
+
+def test_the_cache_of_a_deleted_folder_goes(tmp_path, home):
+    load(make(tmp_path / "old", "a", "b"))
+    shutil.rmtree(tmp_path / "old")
+    load(make(tmp_path / "new", "a", "b"))
+    assert len(list(home.rglob("*.pixels"))) == 1
+
+
+BUILD = """
+import itertools, os, sys
+from cnn_lab.data import cache, sources
+
+def dying(*arguments, decode=cache.decode_with_details):
+    yield from itertools.islice(decode(*arguments), 50)
+    os._exit(9)
+
+if sys.argv[2:]:
+    cache.decode_with_details, cache._SECONDS_BETWEEN_SAVES = dying, float(sys.argv[2])
+sources.load_dataset(sources.Folder(root=sys.argv[1]), 8)
+"""
+
+
+@pytest.mark.parametrize("seconds_between_saves", ["-1", "100"])
+def test_the_cache_survives_a_kill_and_two_builders(tmp_path, home, seconds_between_saves):
+    root = make(tmp_path / "root", "a", "b", count=60)
+    command = [sys.executable, "-c", BUILD, str(root)]
+    assert subprocess.run([*command, seconds_between_saves]).returncode == 9
+    builders = [subprocess.Popen(command) for _ in range(2)]
+    assert [builder.wait() for builder in builders] == [0, 0]
+    dataset = load(root)
+    assert_true_to_files(dataset, root)
+    assert len(dataset.pixels) == 120
+
+
+def test_an_unusable_home_and_a_cache_too_large_are_refused(tmp_path, home):
+    root = make(tmp_path / "root", "a", "b")
+    home.touch()
+    with pytest.raises(UserError, match="CNN_LAB_HOME"):
+        load(root)
+    home.unlink()
+    with pytest.raises(UserError, match=r"GB free\. Lower model\.image_size"):
+        load(root, size=10**7)
+
+
+def test_the_demo_is_drawn_once_and_alike_everywhere(tmp_path, home):
+    first = load_dataset(Demo(images=44), 16)
+    assert len(first.classes) == 11 and not first.notes
+    assert (first.class_counts("train") + first.class_counts("val") == 4).all()
+    drawn = contents(first)
+    del first
+    shutil.rmtree(home)
+    assert contents(load_dataset(Demo(images=44), 16)) == drawn
+
+
+def test_the_multi_label_demo_has_rare_labels_on_both_sides():
+    dataset = load_dataset(Demo(images=300, multi_label=True, val_fraction=0.2), 16)
+    counts = dataset.class_counts("train")
+    assert dataset.multi_label and dataset.labels.sum(1).max() > 1
+    assert 4 * counts.min() < counts.max() and dataset.class_counts("val").all()
