@@ -210,9 +210,13 @@ def _extract(archive: Path, folder: Path, source: str) -> list[str]:
                 names.append(name := member.name.rpartition("/")[2])
                 if (total := total + member.size) > MAX_BYTES:
                     raise UserError(f"{source} unpacks to more than {MAX_BYTES / 1e9:g} GB.")
-                if name in OFFICIAL_SHA256 and member.isfile():
+                if (
+                    name in OFFICIAL_SHA256
+                    and member.isfile()
+                    and (content := tar.extractfile(member))
+                ):
                     with (folder / name).open("wb") as file:
-                        shutil.copyfileobj(tar.extractfile(member), file)  # type: ignore[misc]
+                        shutil.copyfileobj(content, file)
     except (tarfile.TarError, EOFError, zlib.error) as error:
         raise UserError(
             f"{source} is damaged, or is not {ARCHIVE}, so it has no checksum to pass. "

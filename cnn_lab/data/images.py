@@ -2,10 +2,12 @@
 
 import errno
 import hashlib
+import io
 import itertools
 import os
 import struct
 import warnings
+from collections import ChainMap
 from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -78,15 +80,18 @@ def decode_with_details(
             failure.passing = from_system or isinstance(error, MemoryError)
             return failure
 
+    def work(queue: Iterator[tuple[int, Source]]) -> dict[int, Decoded | UnreadableImage]:
+        return {key: attempt(source) for key, source in queue}
+
     cores, waiting = available_cores(), iter(sources)
     with ThreadPoolExecutor(cores) as pool:
         while chunk := list(itertools.islice(waiting, 64 * cores)):
             # A Pillow image loads lazily, so two threads must not share one.
-            distinct = {id(source): source for source in chunk}
+            queue = iter({id(source): source for source in chunk}.items())
             # Filters belong to the process, so they are restored before the caller runs again.
             with warnings.catch_warnings():
                 warnings.filterwarnings("ignore", module=r"PIL\.")
-                results = dict(zip(distinct, pool.map(attempt, distinct.values()), strict=True))
+                results = ChainMap(*pool.map(work, [queue] * min(cores, len(chunk))))
             yield from (results[id(source)] for source in chunk)
 
 
@@ -99,24 +104,29 @@ def _decode(source: Source, size: int, resize: Resize) -> Decoded:
     if not isinstance(source, str | os.PathLike):
         raise UnreadableImage(f"a {type(source).__name__} is not a path, Pillow image or array")
     with Path(source).open("rb") as file:
+        if file.peek(3).startswith(b"\xff\xd8\xff"):
+            return _decode_jpeg(file.read(), size, resize)
         image = _open(file)
         _check_size(image.size)
-        identity = None
-        if image.format == "JPEG" and min(image.size) >= _LEAST_DRAFTED_SIDE:
-            # A draft's pixels depend on `size`, so what follows the metadata names this image.
-            identity = _digest(file.read(), image.size), *image.size
-            image.draft("RGB", (size, size))
-        return _fit(_rgb(_upright(image)), size, resize, identity)
+        return _fit(_rgb(_upright(image)), size, resize)
+
+
+def _decode_jpeg(content: bytes, size: int, resize: Resize) -> Decoded:
+    # `Image.open` would refuse a phone's 200-megapixel photo, which drafts cheaply.
+    image = JpegImagePlugin.JpegImageFile(stream := io.BytesIO(content))
+    _check_size(image.size)
+    image.decodermaxblock = len(content)  # one call, so threads trade the interpreter's lock less
+    identity = None
+    if min(image.size) >= _LEAST_DRAFTED_SIDE:
+        # A draft's pixels depend on `size`, so what follows the metadata names this image.
+        identity = _digest(stream.read(), image.size), *image.size
+        image.draft("RGB", (size, size))
+    return _fit(_rgb(_upright(image)), size, resize, identity)
 
 
 def _open(file: BinaryIO) -> Image.Image:
-    start = file.read(12)
-    file.seek(0)
-    if not start:
+    if not (start := file.read(8)):
         raise UnreadableImage("the file is empty")
-    if start.startswith(b"\xff\xd8\xff"):
-        # `Image.open` would refuse a phone's 200-megapixel photo, which drafts cheaply.
-        return JpegImagePlugin.JpegImageFile(file)
     try:
         return Image.open(file, formats=_FORMATS)
     except UnidentifiedImageError:

@@ -74,17 +74,17 @@ def _taps(start: float, step: float, side: int, stride: int) -> tuple:
 @njit(inline="always")
 def _pick(line: np.ndarray, offsets: np.ndarray, out: np.ndarray) -> None:
     for x in range(len(offsets)):
-        _store(out, 3 * x, _load(line, offsets[x]))
+        _store(out, 3 * x, _load(line, offsets[x]))  # type: ignore[call-arg]
 
 
 @njit(inline="always")
-def _blend(one: np.ndarray, other: np.ndarray, weight: int, out: np.ndarray) -> None:
+def _blend(one: np.ndarray, other: np.ndarray, weight: Any, out: np.ndarray) -> None:
     for i in range(len(one)):
         out[i] = _between(one[i], other[i], weight)
 
 
 @njit(inline="always")
-def _between(one: int, other: int, weight: int) -> int:
+def _between(one: int, other: int, weight: int) -> Any:
     return uint16(one * uint16(256 - weight) + other * weight + uint16(128)) >> 8
 
 
