@@ -123,13 +123,20 @@ def test_a_run_writes_a_whole_page_in_which_names_stay_text(run):
     assert "é&amp;lt;" in page and NAMES[0] not in page
     assert f"{run.result.val['accuracy']:.2f}%" in page
     assert all(source.startswith("data:") for source in re.findall(r' src="(.*?)"', page))
-    assert "<script" not in page and "http" not in page.replace("http-equiv", "").split("data:")[0]
+    assert "<script" not in page and "://" not in page
 
 
 def test_a_multi_label_page_has_average_precision(multi_run):
     page = read(multi_run)
     assert sections(page) == EVERYTHING - {"confusion"}
     assert "Average precision" in page and f"{multi_run.result.val['map']:.2f}%" in page
+
+
+def test_a_backbone_shows_feature_maps_from_inside(tmp_path):
+    backbone = (f"model.blocks.backbone.{word}" for word in ("download=false", "model=test_resnet"))
+    words = ("data=demo", "data.images=44", "model=pretrained", "model.image_size=64", *backbone)
+    page = read(train(tmp_path, *words))
+    assert sections(page) == EVERYTHING and "backbone.conv1" in page
 
 
 def test_a_page_of_1000_classes_and_100_blocks_stays_small(large_run):

@@ -140,7 +140,7 @@ def test_other_images_under_the_same_names_are_scored_whole(cli, run, others):
     assert (found["counts"], found["val"]) == ({"train": 0, "val": 0, "test": 36}, None)
 
 
-def test_another_table_over_the_same_images_is_other_data(cli, run, photos, others):
+def test_another_table_over_the_same_images_is_other_data(cli, run, photos):
     Path("few.csv").write_text("file,label\n青/0.png,青\n青/1.png,青\n", encoding="utf-8")
     assert scores(cli, run, "data.table=few.csv", f"data.root={photos}")["counts"]["test"] == 2
 
@@ -301,7 +301,7 @@ def test_an_export_that_fails_its_check_leaves_the_old_file(cli, run, monkeypatc
     [
         (["predict", "nothing.jpg"], "nothing.jpg does not exist"),
         (["predict", ".", "--top", "0"], "--top must be"),
-        (["predict", ".", "--explain", "inside"], "among the images"),
+        (["predict", ".", "--explain", __file__], "is a file"),
         (["export", "best.ckpt"], "ends in .onnx"),
         (["report", "-o", "config.yaml"], "ends in .html"),
     ],

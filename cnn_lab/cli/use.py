@@ -1,6 +1,7 @@
 """The commands that read a finished run. Each imports torch only after its quick checks."""
 
 import csv
+import gc
 import json
 import os
 import sys
@@ -27,7 +28,7 @@ _SPLIT_KEYS = ("data.val_fraction", "data.split_seed", "data.folds", "data.fold"
 
 
 def eval_command(arguments: Namespace) -> int:
-    run, overrides = RunFolder(arguments.run), parse(arguments.overrides)
+    run, overrides = _one_run(arguments.run), parse(arguments.overrides)
     composer = Composer(arguments.config_dir, arguments.config_name)
     settings = _for_scoring(run.read_settings(arguments.trust_code), overrides, composer)
     model = _open(run, arguments.trust_code)
@@ -51,7 +52,7 @@ def eval_command(arguments: Namespace) -> int:
     for note in dataset.notes:
         errors.print(note)
     if arguments.json:
-        fields = {"metric": run.result.metric, "counts": dataset.counts}
+        fields: dict[str, object] = {"metric": run.result.metric, "counts": dataset.counts}
         fields |= {split: scores.get(split) for split in SCORED}
         print(json.dumps(fields | {"skipped": [file.model_dump() for file in dataset.skipped]}))
         return 0
@@ -90,7 +91,7 @@ def _for_scoring(stored: Settings, overrides: Overrides, composer: Composer) -> 
 
 
 def predict_command(arguments: Namespace) -> int:
-    run, folder = RunFolder(arguments.run), arguments.explain
+    run, folder = _one_run(arguments.run), arguments.explain
     run.read_settings(arguments.trust_code)
     if arguments.top is not None and arguments.top < 1:
         raise UserError(f"--top must be 1 or more, not {arguments.top}.")
@@ -98,8 +99,6 @@ def predict_command(arguments: Namespace) -> int:
         raise UserError(f"{arguments.paths[0]} does not exist. Name images, or folders of them.")
     if folder and folder.exists() and not folder.is_dir():
         raise UserError(f"--explain {folder} is a file. Name a folder for the pictures.")
-    if folder and any(folder.resolve().is_relative_to(p.resolve()) for p in arguments.paths):
-        raise UserError(f"--explain {folder} lies among the images to label. Name another folder.")
     model = _open(run, arguments.trust_code)
 
     from cnn_lab.inference.explain import save_explanation
@@ -128,7 +127,7 @@ def predict_command(arguments: Namespace) -> int:
 
 
 def export_command(arguments: Namespace) -> int:
-    run, file = RunFolder(arguments.run), arguments.file.absolute()
+    run, file = _one_run(arguments.run), arguments.file.absolute()
     run.read_settings(arguments.trust_code)
     _check_output(file, ".onnx")
     model = _open(run, arguments.trust_code)
@@ -182,7 +181,7 @@ def _runs_in(folder: SweepFolder) -> list[RunFolder]:
 
 def _report_run(run: RunFolder, page: Path, trust_code: bool) -> bool:
     """Draw what the folder and the data still allow. False where `page` already shows more."""
-    settings, _ = run.read_settings(trust_code), run.result
+    settings, _ = run.read_settings(trust_code), run.result  # either may refuse the folder
 
     from cnn_lab.inference.evaluation import evaluate
     from cnn_lab.report.run_page import run_page, sections
@@ -209,8 +208,18 @@ def _check_output(file: Path, suffix: str) -> None:
         raise UserError(f"Cannot write to {shown(file)}. Name a file that ends in {suffix}.")
 
 
+def _one_run(path: Path) -> RunFolder:
+    if (sweep := SweepFolder(path)).exists:
+        first = shown(sweep.job(0).path)
+        raise UserError(f"{path} is a sweep. Name one of its runs, such as {first}.")
+    return RunFolder(path)
+
+
 def _open(run: RunFolder, trust_code: bool) -> "Model":
+    gc.disable()  # collecting takes a fifth of the import's time, and finds nothing
     from cnn_lab.inference.model import Model
 
+    gc.freeze()
+    gc.enable()
     tune_process()
     return Model.open(run, trust_code)

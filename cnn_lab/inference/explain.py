@@ -8,11 +8,13 @@ from pathlib import Path
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from PIL import Image, ImageOps
 from torch import Tensor, nn
 
 from cnn_lab.inference.model import Model, Prediction
 
+FINEST_MAP = 16  # finer ones are speckled
 SAVED_SIDE = 256
 
 
@@ -21,7 +23,8 @@ def grad_cam(model: Model, images: Tensor, classes: Sequence[int]) -> np.ndarray
 
     That map may lie inside a nested block or a backbone; with only dense blocks it is the input.
     """
-    network, maps = model.classifier.final_network, []
+    network = model.classifier.final_network
+    maps: list[Tensor] = []
 
     def keep(module: nn.Module, inputs: object, output: object) -> None:
         if not isinstance(output, Tensor) or output.dim() != 4 or not output.requires_grad:
@@ -40,7 +43,10 @@ def grad_cam(model: Model, images: Tensor, classes: Sequence[int]) -> np.ndarray
             hook.remove()
     (features,) = maps
     (gradients,) = torch.autograd.grad(chosen, features)
-    heat = (gradients.mean((2, 3), keepdim=True) * features.detach()).sum(1).nan_to_num().relu()
+    # Each place keeps its own gradient. Under global average pooling that changes nothing; under a
+    # dense block, whose weights differ by place, their mean would often leave the map blank.
+    heat = (gradients * features.detach()).sum(1).nan_to_num()
+    heat = F.adaptive_avg_pool2d(heat, min(FINEST_MAP, heat.shape[1])).relu()
     return (heat / heat.amax((1, 2), keepdim=True).clamp(min=1e-30)).cpu().numpy()
 
 

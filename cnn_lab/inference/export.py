@@ -1,11 +1,12 @@
 """One ONNX file that takes resized uint8 images and gives probabilities."""
 
+import io
 import json
 import logging
 import os
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, redirect_stderr, redirect_stdout
 from pathlib import Path
 
 import numpy as np
@@ -53,7 +54,10 @@ def export(model: Model, path: Path) -> float:
         found = np.concatenate([session.run(None, {"images": b.numpy()})[0] for b in batches])
     except Exception as error:
         cause = str(error.__cause__ or error).strip().partition("\n")[0]
-        raise ExportError(f"The network cannot be converted to ONNX: {cause}") from error
+        raise ExportError(
+            f"The network cannot be converted to ONNX: {cause}\n"
+            "Modules and backbones must suit torch.export: no branch on a tensor's values."
+        ) from error
     difference = float(np.abs(found - model.probabilities(images).numpy()).max())
     if not difference <= TOLERANCE:
         raise ExportError(
@@ -97,16 +101,21 @@ def _check_images(side: int) -> Tensor:
     """Noise from coarse to fine, since fine noise alone all looks the same to a network."""
     random = np.random.default_rng(0)
     noise = (random.integers(0, 256, (n, n, 3), np.uint8) for n in (2, 3, 4, 6, 8, 12, 16, side))
-    return torch.from_numpy(np.stack([Image.fromarray(n).resize((side, side)) for n in noise]))
+    images = [np.asarray(Image.fromarray(each).resize((side, side))) for each in noise]
+    return torch.from_numpy(np.stack(images))
 
 
 @contextmanager
 def _quiet() -> Iterator[None]:
-    """The exporter warns of its own internals, through many loggers."""
-    before = logging.root.manager.disable
+    """The exporter warns of its own internals, through many loggers, and prints graphs."""
+    before, unseen = logging.root.manager.disable, io.StringIO()
     logging.disable(logging.ERROR)
     try:
-        with warnings.catch_warnings(action="ignore"):
+        with (
+            warnings.catch_warnings(action="ignore"),
+            redirect_stdout(unseen),
+            redirect_stderr(unseen),
+        ):
             yield
     finally:
         logging.disable(before)

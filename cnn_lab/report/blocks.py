@@ -7,7 +7,7 @@ from typing import TypeVar
 import numpy as np
 import torch
 from PIL import Image
-from torch import Tensor
+from torch import Tensor, nn
 
 from cnn_lab.monitor.pictures import feature_sheet, kernel_sheet
 from cnn_lab.network import Network
@@ -18,6 +18,7 @@ from cnn_lab.runs import BlockMeasurement, Measurement
 KINDS = ("activations", "weights", "biases", "gradients")
 MOST_MOMENTS = 12
 MOST_PICTURED = 12
+MOST_INSIDE = 4
 
 Item = TypeVar("Item")
 
@@ -84,11 +85,16 @@ def kernels(network: Network) -> dict[str, Image.Image]:
 def feature_maps(network: Network, image: Tensor) -> dict[str, Image.Image]:
     sheets = {}
 
-    def draw(name: str, block: Block, inputs: object, output: Tensor) -> None:
+    def draw(name: str, module: nn.Module, inputs: object, output: Tensor) -> None:
         sheets[name] = feature_sheet(output[0])
 
-    blocks = _pictured(network).items()
-    hooks = [block.register_forward_hook(functools.partial(draw, name)) for name, block in blocks]
+    modules: list[tuple[str, nn.Module]] = []
+    for name, block in _pictured(network).items():
+        if block.kind == "pretrained":  # its own output is flat, so look inside too
+            inner = block.get_submodule("module").named_modules(prefix=name)
+            modules += _spread([(n, m) for n, m in inner if isinstance(m, nn.Conv2d)], MOST_INSIDE)
+        modules.append((name, block))
+    hooks = [each.register_forward_hook(functools.partial(draw, name)) for name, each in modules]
     try:
         network(image[None])
     finally:

@@ -15,7 +15,7 @@ from cnn_lab.inference.model import THRESHOLD, Model
 from cnn_lab.runs import SplitName
 
 MOST_NAMED_CLASSES = 25  # in the confusion matrix; beyond that it is a picture
-MOST_CONFUSIONS = 15
+MOST_CONFUSIONS = 10
 MOST_MISTAKES = 12
 THUMBNAIL = 128
 
@@ -109,7 +109,8 @@ class Breakdown:
             confidence, classes = self.chances.amax(1), self.logits.argmax(1)
             wrong = classes != self.labels
         order = confidence.argsort(descending=True, stable=True)
-        worst = order[wrong[order]][: min(MOST_MISTAKES, 3 * self.model.batch_size)].tolist()
+        most = min(MOST_MISTAKES, 3 * self.model.batch_size)  # Grad-CAM holds all in memory
+        worst = order[wrong[order]][:most].tolist()
         if not worst:
             return []
         dataset, rows, chosen = self.dataset, self.rows[worst], classes[worst].tolist()

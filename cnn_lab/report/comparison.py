@@ -61,7 +61,8 @@ def write_comparison(path: Path, board: Leaderboard) -> None:
 
 def _short_names(runs: list[RunFolder]) -> dict[Path, str]:
     """The fewest last parts of their paths that tell the runs apart."""
-    paths, parts = {run.path for run in runs}, 1
+    paths = {run.path for run in runs}
+    parts = 1 if len({path.parent for path in paths}) == 1 else 2
     while len({path.parts[-parts:] for path in paths}) < len(paths):
         parts += 1
     return {path: "/".join(path.parts[-parts:]) for path in paths}
