@@ -24,7 +24,7 @@ def model_line(network: Network) -> str:
     parameters = sum(p.numel() for p in network.parameters())
     return (
         f"Model: {len(blocks)} blocks, {parameters:,} parameters, "
-        f"{sum(block.multiplications for block in blocks) / 1e6:,.1f} M multiply-adds an image"
+        f"{sum(block.multiplications for block in blocks):,} multiply-adds an image"
     )
 
 

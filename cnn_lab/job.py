@@ -146,6 +146,8 @@ class Job:
                 f"{first.reason}",
                 "yellow",
             )
+        for note in dataset.notes:
+            recorder.say(note)
         recorder.say(model_line(self.classifier.network))
         start = f"Resuming at step {self.progress.step:,} of" if self.progress.step else "Training"
         recorder.say(

@@ -18,7 +18,7 @@ def run(images, labels=None, seed=0, epoch=0, **settings):
     rows = np.arange(len(images))
     given = torch.tensor(images), torch.tensor(rows if labels is None else labels)
     rng = np.random.default_rng(seed)
-    result = augment(*given, AugmentSettings(**settings), len(images), rng, rows, epoch)
+    result = augment(*given, AugmentSettings(**settings), len(images), rng, epoch)
     np.testing.assert_array_equal(given[0], images)
     assert result[0].dtype == torch.uint8 and result[0].shape == images.shape
     return result[0].numpy(), result[1].numpy()

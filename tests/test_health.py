@@ -3,7 +3,7 @@ from running import SMOKE
 
 import cnn_lab
 
-LONG = [*SMOKE, "data.images=1100", "trainer.max_steps=420", "trainer.precision=fp32"]
+LONG = [*SMOKE, "data.images=1100", "trainer.max_steps=480", "trainer.precision=fp32"]
 SIGMOIDS = (
     "model.blocks=[{type:max_pool,kernel:4},"
     "{type:repeat,times:14,blocks:[{name:deep,type:dense,units:16,activation:sigmoid}]},"
@@ -26,7 +26,7 @@ def test_a_sabotaged_run_is_caught_and_the_fix_helps(sabotage, kind, block):
     broken = cnn_lab.train(*LONG, sabotage, "health.stop=true").result
     assert broken.health.verdict == "broken"
     assert broken.status in ("failed", "diverged")
-    assert broken.steps < 420
+    assert broken.steps < 480
     finding = next(f for f in broken.health.findings if (f.kind, f.block) == (kind, block))
     mended = cnn_lab.train(*LONG, sabotage, *finding.fix.split()).result
     assert mended.health.verdict != "broken"
@@ -42,5 +42,7 @@ def test_a_run_too_short_to_judge_is_not_broken():
 
 
 def test_overfitting_is_a_warning():
-    health = cnn_lab.train(*SMOKE, "trainer.max_epochs=30").result.health
+    health = cnn_lab.train(
+        *SMOKE, "trainer.max_epochs=30", "data.images=110", "data.val_fraction=0.5"
+    ).result.health
     assert (health.verdict, [f.kind for f in health.findings]) == ("warning", ["overfitting"])

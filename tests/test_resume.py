@@ -151,7 +151,10 @@ def test_a_full_disk_leaves_the_previous_checkpoint_whole():
     ).stdout
     assert "checkpoint of step 17 is whole" in printed
     assert run.last_checkpoint.read_bytes() == before
-    assert sorted(os.listdir(run.last_checkpoint.parent)) == ["best.ckpt", "last.ckpt"]
+    assert sorted(file.name for file in run.last_checkpoint.parent.iterdir()) == [
+        "best.ckpt",
+        "last.ckpt",
+    ]
     assert go_on(run).status == "finished"
     assert_same_weights(run.last_checkpoint, cnn_lab.train(*SMOKE).last_checkpoint)
 

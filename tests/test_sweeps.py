@@ -66,7 +66,7 @@ def test_a_killed_sweep_resumes_to_the_same_leaderboard():
 
 @posix
 def test_joblib_jobs_save_on_a_signal_and_resume():
-    words = [*SMOKE, "trainer.max_epochs=25"]
+    words = [*SMOKE, "trainer.max_epochs=40"]
     sweep = SweepFolder("s")
     process = start(
         "-m",
@@ -80,11 +80,8 @@ def test_joblib_jobs_save_on_a_signal_and_resume():
     process.send_signal(signal.SIGTERM)
     printed = process.communicate()[0]
     assert process.returncode == 143, printed
-    assert (
-        "interrupted" in [row["status"].split()[-1] for row in leaderboard(sweep)]
-        or sweep.waiting()
-    )
-    assert "running" not in leaderboard(sweep)[0]["status"]
+    assert [sweep.job(number).result.status for number in (0, 1)] == ["interrupted"] * 2
+    assert not sweep.job(2).started
     assert cli("resume", "s").stderr == ""
     assert_same_weights(
         sweep.job(1).last_checkpoint, cnn_lab.train(*words, "seed=1").last_checkpoint

@@ -16,7 +16,6 @@ def augment(
     settings: AugmentSettings,
     classes: int,
     rng: np.random.Generator,
-    rows: np.ndarray,
     epoch: int,
 ) -> tuple[Tensor, Tensor]:
     """Takes and gives uint8 (batch, side, side, 3). Mixed labels are float32 (batch, classes)."""

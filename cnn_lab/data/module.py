@@ -104,7 +104,7 @@ class ImageData(pl.LightningDataModule):
             torch.cuda.manual_seed(torch_seed)
         images, labels = take(self.dataset, rows)
         classes = len(self.dataset.classes)
-        return augment(images, labels, self.settings.augment, classes, random, rows, epoch)
+        return augment(images, labels, self.settings.augment, classes, random, epoch)
 
     def _in_order(self, split: SplitName) -> Batches:
         rows, size = self.dataset.splits[split], self.settings.data.batch_size

@@ -1,16 +1,16 @@
 """Read the measurements as a careful person would, and say whether the network is healthy.
 
-Networks do well with many dead units, so a finding is serious only if the run also fails to learn.
+Networks do well with many dead units, so a finding is serious only if the run fails to learn.
 """
 
 import math
 import statistics
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 
 from cnn_lab.data.dataset import Dataset
-from cnn_lab.runs import BlockMeasurement, Finding, Health, Measurement
+from cnn_lab.runs import BlockMeasurement, Finding, Health, Measurement, SplitName
 from cnn_lab.settings import Settings
 from cnn_lab.settings.blocks import Layer
 from cnn_lab.settings.model import walk
@@ -20,6 +20,7 @@ STEPS_TO_LEARN = 400  # after warm-up, for a run that merely has not started lea
 DEAD_SHARE = 0.95
 DEAD_SHARE_WHEN_STUCK = 0.8
 WEIGHT_SHRINKAGE = 0.05  # of the starting size
+WEIGHT_SHRINKAGE_WHEN_STUCK = 0.3
 TINY_WEIGHTS = 1e-4
 TINY_GRADIENTS = 1e-7
 OVERFIT_GAP = 30  # points of accuracy
@@ -86,7 +87,8 @@ class Evidence:
 
 def baselines(dataset: Dataset) -> dict[str, float]:
     found = {}
-    for split in ("val",) if dataset.multi_label else ("train", "val"):
+    splits: list[SplitName] = ["val"] if dataset.multi_label else ["train", "val"]
+    for split in splits:
         if images := dataset.counts[split]:
             shares = 100 * dataset.class_counts(split) / images
             if dataset.multi_label:
@@ -115,8 +117,8 @@ def _written(name: str) -> str:
     return name.partition(".")[0]
 
 
-def _edit(name: str, setting: str) -> str:
-    return f"model.blocks.{_written(name)}.{setting}"
+def _edit(names: Iterable[str], setting: str) -> str:
+    return " ".join(dict.fromkeys(f"model.blocks.{_written(name)}.{setting}" for name in names))
 
 
 def _lower_rate(evidence: Evidence) -> str:
@@ -142,47 +144,51 @@ def _diverged(evidence: Evidence) -> Finding:
         block=block,
         evidence=f"Its {part} stopped being finite after step {step}, at a rate of "
         f"{evidence.settings.optimizer.lr:g}.",
-        fix=" ".join(_edit(name, "init.std=null") for name in wide) or _lower_rate(evidence),
+        fix=_edit(wide, "init.std=null") or _lower_rate(evidence),
         serious=True,
     )
 
 
 def _vanishing_weights(evidence: Evidence) -> Iterator[Finding]:
-    decay = evidence.settings.optimizer.weight_decay
-    for name, block in evidence.blocks.items():
-        first = evidence.measurements[0].blocks[name].weights
-        if not (block.weights and first and first.rms) or (now := block.weights.rms) is None:
-            continue
-        shrunk = decay > 0 and now < WEIGHT_SHRINKAGE * first.rms
-        if shrunk or (now < TINY_WEIGHTS and evidence.stuck and _written(name) in evidence.layers):
-            yield Finding(
-                kind="vanishing_weights",
-                block=name,
-                evidence=f"The weights' root mean square is {now:.2g}; it began at {first.rms:.2g}.",
-                fix="optimizer.weight_decay=0" if shrunk else _edit(name, "init.std=null"),
-                serious=_is_serious(evidence),
-            )
+    first = evidence.measurements[0].blocks
+    sizes = {
+        name: (begun.rms, block.weights.rms)
+        for name, block in evidence.blocks.items()
+        if block.weights and block.weights.rms is not None
+        if (begun := first[name].weights) and begun.rms
+    }
+    decays = evidence.settings.optimizer.weight_decay > 0
+    # Decay shrinks a sound network's idle weights too, so one that learns is allowed more.
+    share = WEIGHT_SHRINKAGE_WHEN_STUCK if evidence.stuck else WEIGHT_SHRINKAGE
+    shrunk = [name for name, (start, now) in sizes.items() if decays and now < share * start]
+    tiny = [
+        name
+        for name, (_, now) in sizes.items()
+        if now < TINY_WEIGHTS and evidence.stuck and _written(name) in evidence.layers
+    ]
+    for name in shrunk or tiny:
+        start, now = sizes[name]
+        yield Finding(
+            kind="vanishing_weights",
+            block=name,
+            evidence=f"The weights' root mean square is {now:.2g}; it began at {start:.2g}.",
+            fix="optimizer.weight_decay=0" if shrunk else _edit(tiny, "init.std=null"),
+            serious=_is_serious(evidence),
+        )
 
 
 def _dead_units(evidence: Evidence) -> Iterator[Finding]:
     limit = DEAD_SHARE_WHEN_STUCK if evidence.stuck else DEAD_SHARE
+    born_dead = [name for name, layer in evidence.layers.items() if layer.init.bias < 0]
     for name, block in evidence.blocks.items():
-        if block.dead is None or block.dead < limit:
-            continue
-        layer = evidence.layers.get(_written(name))
-        if layer and layer.init.bias < 0:
-            fix = _edit(name, "init.bias=0.1")
-        elif evidence.settings.optimizer.lr > 2 * evidence.usual_rate:
-            fix = f"optimizer.lr={evidence.usual_rate:g}"
-        else:
-            fix = _lower_rate(evidence)
-        yield Finding(
-            kind="dead_units",
-            block=name,
-            evidence=f"{block.dead:.0%} of its units gave zero for every image of the sample.",
-            fix=fix,
-            serious=_is_serious(evidence),
-        )
+        if block.dead is not None and block.dead >= limit:
+            yield Finding(
+                kind="dead_units",
+                block=name,
+                evidence=f"{block.dead:.0%} of its units gave zero for every image of the sample.",
+                fix=_edit(born_dead, "init.bias=0.1") or _lower_rate(evidence),
+                serious=_is_serious(evidence),
+            )
 
 
 def _vanishing_gradients(evidence: Evidence) -> Iterator[Finding]:
@@ -197,19 +203,16 @@ def _vanishing_gradients(evidence: Evidence) -> Iterator[Finding]:
     ):
         return
     layers = evidence.layers
-    fixes = [
-        _edit(n, "activation=relu")
-        for n, b in layers.items()
-        if b.activation in ("sigmoid", "tanh")
-    ]
-    fixes += [_edit(n, "init.std=null") for n, b in layers.items() if b.init.std]
+    saturating = [name for name, layer in layers.items() if layer.activation in ("sigmoid", "tanh")]
+    narrow = [name for name, layer in layers.items() if layer.init.std]
+    fix = f"{_edit(saturating, 'activation=relu')} {_edit(narrow, 'init.std=null')}".strip()
     first, last = starved[0], next(reversed(sizes))
     yield Finding(
         kind="vanishing_gradients",
         block=first,
         evidence=f"Its gradients' root mean square is {sizes[first]:.2g}, against "
         f"{sizes[last]:.2g} in {last}.",
-        fix=" ".join(fixes or [_edit(name, "batch_norm=true") for name in list(layers)[:-1]]),
+        fix=fix or _edit(list(layers)[:-1], "batch_norm=true"),
         serious=_is_serious(evidence),
     )
 
@@ -225,7 +228,7 @@ def _not_learning(evidence: Evidence, causes: list[Finding]) -> Iterator[Finding
         block=None,
         evidence=f"{column} is {score:.1f}% after {evidence.step} steps; a constant answer gets "
         f"{evidence.baselines[column]:.1f}%.",
-        fix=" ".join(dict.fromkeys(cause.fix for cause in causes)) or fix,
+        fix=causes[0].fix if causes else fix,
         serious=True,
     )
 
@@ -244,11 +247,12 @@ def _overfitting(evidence: Evidence) -> Iterator[Finding]:
         if losses[-1] < 5 * train:
             return
         gap = f"The training loss is {train:.2g}"
-    augmented = evidence.settings.augment.crop < 1
+    # Harder examples pay off only over more epochs.
+    harder = "augment=strong" if evidence.settings.augment.crop == 1 else "augment.mixup=0.4"
     yield Finding(
         kind="overfitting",
         block=None,
-        evidence=f"{gap}; the validation loss has risen from {min(losses):.2f} to {losses[-1]:.2f}.",
-        fix="loss.label_smoothing=0.1 augment.mixup=0.4" if augmented else "augment=strong",
+        evidence=f"{gap}; the validation loss rose from {min(losses):.2f} to {losses[-1]:.2f}.",
+        fix=f"{harder} trainer.max_epochs={3 * len(losses)}",
         serious=False,
     )

@@ -21,6 +21,7 @@ from cnn_lab.settings.training import (
 
 class Settings(Section):
     seed: Index = 0
+    """Decides the starting weights, the order of the data, augmentation and dropout."""
     data: AnyData
     model: ModelSettings
     loss: AnyLoss

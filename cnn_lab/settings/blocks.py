@@ -14,7 +14,7 @@ Window = Annotated[Count, Field(le=1024)]
 
 class BlockSettings(Section):
     name: str = Field(pattern=r"^[\w-]+$")
-    """Names the block in overrides, summaries and findings; `<type><n>` when left out."""
+    """Names the block in overrides, summaries and findings."""
     type: str
 
 
@@ -25,10 +25,11 @@ class Trainable(BlockSettings):
 
 class Init(Section):
     type: Literal["normal", "identity", "whiten"] = "normal"
-    """The first filters pass their input through (`identity`) or decorrelate the data (`whiten`)."""
+    """The first filters copy their input (`identity`) or decorrelate the data (`whiten`)."""
     std: Positive | None = None
     """Deviation of a normal cut at two deviations; He's rule when null."""
     bias: Number = 0.0
+    """Where every bias starts."""
 
 
 class Layer(Trainable):
@@ -36,6 +37,7 @@ class Layer(Trainable):
 
     bias: bool = True
     batch_norm: bool = False
+    """Normalise between the weights and the activation, in place of the bias."""
     activation: ActivationName = "relu"
     init: Init = Field(default_factory=Init)
 
@@ -47,6 +49,7 @@ class Conv(Layer):
     stride: Window = 1
     padding: Padding = "same"
     groups: Count | Literal["depthwise"] = 1
+    """`depthwise` is one group per input channel."""
 
 
 class Dense(Layer):
@@ -73,6 +76,7 @@ class Lrn(BlockSettings):
 
     type: Literal["lrn"] = "lrn"
     radius: Window = 4
+    """Each value is divided by (bias + alpha × the squares within this many channels) ^ beta."""
     bias: Positive = 1.0
     alpha: NonNegative = 0.001 / 9
     beta: Positive = 0.75
@@ -101,6 +105,7 @@ class Activation(BlockSettings):
 class Dropout(BlockSettings):
     type: Literal["dropout"] = "dropout"
     rate: Fraction = 0.5
+    """The share of values dropped."""
 
 
 class Residual(BlockSettings):
@@ -113,6 +118,7 @@ class Residual(BlockSettings):
 class Repeat(BlockSettings):
     type: Literal["repeat"] = "repeat"
     times: Count
+    """Each copy has its own weights."""
     blocks: list["AnyBlock"] = Field(min_length=1)
 
 
@@ -129,6 +135,7 @@ class Module(Trainable):
     path: str = Field(pattern=r"^\w+(\.\w+)+$")
     """The import path of an `nn.Module`, such as `my_layers.Attention`."""
     args: dict[str, Any] = Field(default_factory=dict)
+    """For its constructor; `in_channels` or `in_features` is filled in."""
 
 
 AnyBlock = Annotated[

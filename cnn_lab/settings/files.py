@@ -50,12 +50,15 @@ class YamlSource(FileConfigSource):
                 config = OmegaConf.load(stream)
         except (yaml.YAMLError, OmegaConfBaseException, OSError, RecursionError) as error:
             raise UserError(
-                f"{file} is not valid YAML: {error}\nSave it as UTF-8, indented with spaces."
+                f"{file} is not valid YAML: {error}\nSave it as UTF-8, with plain spaces: no tabs or non-breaking ones."
             ) from error
         if not isinstance(config, DictConfig):
             raise UserError(f"{file} is a list. It needs keys, as in `blocks:` above the list.")
+        is_experiment = config_path.startswith("experiment/")
+        if is_experiment and not config:
+            raise UserError(f"{file} sets nothing. Save it again, or leave experiment= out.")
         header = re.search(rb"#\s*@package\s+([\w.]+)", file.read_bytes())
-        default = "_global_" if config_path.startswith("experiment/") else None
+        default = "_global_" if is_experiment else None
         package = header[1].decode() if header else default
         return ConfigResult(self.provider, str(file), config, {"package": package})
 

@@ -20,6 +20,7 @@ class ModelSettings(Section):
     image_size: Annotated[Count, Field(le=MAX_IMAGE_SIZE)] = 32
     """Images are brought to this many pixels a side."""
     normalize: Literal["per_image", "dataset", "none"] = "per_image"
+    """Standardise by each image's statistics or the training set's; `none` only scales to 0–1."""
     init_from: AbsolutePath | None = None
     """A run whose best weights to start from."""
     blocks: list[AnyBlock] = Field(min_length=1)

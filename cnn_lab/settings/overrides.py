@@ -1,13 +1,14 @@
 """`KEY=VALUE` words: parsing them, and applying them to plain values."""
 
 import copy
+import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from hydra.core.override_parser.overrides_parser import OverridesParser
-from hydra.core.override_parser.types import IntervalSweep, RangeSweep, Transformer
+from hydra.core.override_parser.types import IntervalSweep, Transformer
 from hydra.errors import HydraException
 
 from cnn_lab.errors import UserError
@@ -74,13 +75,8 @@ def _parse_value(word: str, text: str) -> Any:
     sweep = parsed.value()
     if isinstance(sweep, IntervalSweep):
         return Axis([sweep.start, sweep.end], continuous=True, log="log" in sweep.tags)
-    if (
-        isinstance(sweep, RangeSweep)
-        and (sweep.stop - sweep.start) / (sweep.step or 1e-99) > MAX_JOBS
-    ):
-        raise UserError(f"{word} gives over {MAX_JOBS:,} values. Use a larger step.")
     if parsed.is_choice_sweep() or parsed.is_range_sweep():
-        values = parsed.sweep_iterator(Transformer.encode)
+        values = itertools.islice(parsed.sweep_iterator(Transformer.encode), MAX_JOBS + 1)
         return Axis([getattr(value, "text", value) for value in values])
     raise UserError(f"Cannot sweep {word}. List the values, as in loss=softmax,sigmoid.")
 

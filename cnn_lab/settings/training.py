@@ -12,6 +12,7 @@ DEFAULT_EPOCHS = 10
 class LossSettings(Section):
     type: str
     label_smoothing: Fraction = 0.0
+    """The share of each target that is spread evenly over the answers."""
     class_weights: Literal["balanced"] | None = None
     """`balanced` weighs each image by the rarity of its class."""
 
@@ -29,7 +30,9 @@ class WeightedLoss(LossSettings):
 class OptimizerSettings(Section):
     type: str
     lr: Positive = 0.001
+    """The learning rate; with a schedule, its peak."""
     weight_decay: NonNegative = 0.0
+    """Joins the gradient in `adam` and `sgd`, and is decoupled in `adamw` and `muon`."""
 
 
 class Adam(OptimizerSettings):
@@ -87,6 +90,7 @@ class Step(ScheduleSettings):
     milestones: list[Fraction] = Field(default_factory=lambda: [0.5, 0.75])
     """The shares of the run at which the rate drops."""
     factor: Positive = 0.1
+    """Multiplies the rate at each milestone."""
 
 
 AnyLoss = Annotated[PlainLoss | WeightedLoss, Field(discriminator="type")]
@@ -97,17 +101,25 @@ TestViews = Literal["none", "flip", "flip_shift"]
 
 class TrainerSettings(Section):
     max_epochs: Count | None = None
+    """Training ends at whichever limit comes first; after 10 epochs when neither is set."""
     max_steps: Count | None = None
+    """A step is one update of the weights."""
     patience: Count | None = None
     """Stop after this many epochs without a better validation score."""
     precision: Literal["auto", "fp32", "bf16"] = "auto"
+    """`auto` is bf16 where the hardware does it natively. Final scores are always fp32."""
     threads: Annotated[Count, Field(le=1024)] | None = None
     """All available cores when null."""
     accelerator: Literal["auto", "cpu", "cuda", "gpu", "mps"] = "auto"
+    """`auto` is a CUDA device if there is one, else the CPU."""
     devices: Count = 1
+    """Processes on each machine, joined by DDP."""
     num_nodes: Count = 1
+    """Machines, each started by torchrun or Slurm."""
     fast_kernels: bool = True
+    """False runs the plain modules in place of their faster equivalents."""
     accumulate_grad_batches: Count = 1
+    """Batches to a step."""
     gradient_clip_val: Positive | None = None
     """The largest norm of all gradients together."""
     ema: Fraction | None = None
@@ -115,6 +127,7 @@ class TrainerSettings(Section):
     tta: TestViews = "none"
     """Views to average in final scores and predictions: 1, 2 or 6."""
     log_every_n_steps: Count = 20
+    """Steps between rows of `metrics.csv`; each epoch adds one."""
     checkpoint_seconds: NonNegative = 45.0
     """The longest stretch of training between checkpoints."""
 

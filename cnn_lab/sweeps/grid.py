@@ -30,9 +30,7 @@ def blaming(labels: Labels) -> Iterator[None]:
 
 def combinations(axes: dict[str, Axis]) -> list[Labels]:
     if (count := math.prod(len(axis.values) for axis in axes.values())) > MAX_JOBS:
-        raise UserError(
-            f"That is {count:,} jobs, over {MAX_JOBS:,}. Sample them with search.trials=N."
-        )
+        raise UserError(f"That is over {MAX_JOBS:,} jobs. Sample them with search.trials=N.")
     if count == 0:
         raise UserError("A swept key has no values. Check the ends of its range.")
     values = itertools.product(*(axis.values for axis in axes.values()))

@@ -51,12 +51,9 @@ class Launcher:
     def names_commands(self) -> bool:
         """Whether a setting could put a command of its own into a Slurm script."""
         plain = re.compile(r"[\w.,:/*+-]*")
-        values = self.settings | {
-            "name": str(self.settings.get("name")).removeprefix("${hydra.job.name}")
-        }
         return any(
             value and (key in ("setup", "srun_args", "python") or not plain.fullmatch(str(value)))
-            for key, value in values.items()
+            for key, value in self.settings.items()
         )
 
     def launch(self, sweep: SweepFolder, numbers: Sequence[int]) -> None:
@@ -86,7 +83,7 @@ class Launcher:
             raise UserError(missing_extra(f"hydra/launcher={self.option}", extra))
         overrides = [f"hydra/launcher={self.option}"]
         config = loader.load_configuration("launch", overrides, RunMode.MULTIRUN)
-        config.hydra.launcher = OmegaConf.merge(config.hydra.launcher, self.settings | changes)
+        config.hydra.launcher.merge_with(self.settings, changes)
         context = HydraContext(config_loader=loader, callbacks=Callbacks())
         launcher = Plugins.instance().instantiate_launcher(context, task, config)
         try:

@@ -37,7 +37,8 @@ def plan_search(
             raise UserError(f"{key}: an interval goes from low to high, and above zero with `log`.")
     groups = combinations({key: axis for key, axis in axes.items() if key in GROUPS})
     first = {key: axis.values[0] for key, axis in axes.items() if key not in GROUPS}
-    changes = [{}] + [{key: value} for key in first for value in axes[key].values[1:]]
+    changes: list[Labels] = [{}]
+    changes += [{key: value} for key in first for value in axes[key].values[1:]]
     jobs = plan_jobs(composer, fixed, [g | first | change for g in groups for change in changes])
     templates = []
     for group in groups:

@@ -93,8 +93,7 @@ def write_leaderboard(sweep: SweepFolder) -> Leaderboard:
 
 
 def _launcher(composer: Composer, overrides: Overrides) -> Launcher:
-    node = composer.hydra(overrides).launcher
-    settings: Any = OmegaConf.to_container(node, resolve=True)
+    settings: Any = OmegaConf.to_container(composer.hydra(overrides).launcher, resolve=True)
     if settings.get("max_num_timeout") == 0 and "hydra.launcher.max_num_timeout" not in overrides:
         settings["max_num_timeout"] = REQUEUES
     return Launcher(settings)

@@ -39,7 +39,8 @@ class ProgressBar(pl.Callback):
     def on_train_end(self, *_: Any) -> None:
         self.bar.stop()
 
-    on_exception = on_train_end
+    def on_exception(self, *_: Any) -> None:
+        self.bar.stop()
 
 
 def fit(supervisor: Supervisor, show_bar: bool) -> Stop | None:

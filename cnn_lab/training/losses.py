@@ -34,7 +34,7 @@ class Loss(nn.Module):
         """Set the weights from the number of training images in each class."""
         seen = torch.from_numpy(counts).clamp(min=1)
         if self.settings.class_weights:
-            self.class_weights.copy_(images / (np.count_nonzero(counts) * seen))
+            self.class_weights.copy_(images / (int(np.count_nonzero(counts)) * seen))
         if isinstance(self.settings, WeightedLoss):
             self.pos_weight.copy_(
                 self._pos_weight(self.settings, (images - seen).clamp(min=1) / seen)

@@ -5,4 +5,4 @@ defaults:
   - override /model: photo128
   - override /schedule: cosine
 
-trainer: {max_epochs: 25}
+trainer: {max_epochs: 15}
