@@ -40,14 +40,10 @@ def _read(path: Path) -> str:
     return ""
 
 
-def _capabilities() -> Any:
+def cpu_name() -> str:
     import torch
 
-    return torch.cpu.get_capabilities()
-
-
-def cpu_name() -> str:
-    return _capabilities().get("cpu_name") or platform.machine()
+    return torch.cpu.get_capabilities().get("cpu_name") or platform.machine()
 
 
 def native_bf16() -> bool:
@@ -55,28 +51,22 @@ def native_bf16() -> bool:
     import torch
 
     in_use = torch.backends.cpu.get_cpu_capability() == "AVX512"
-    return in_use and bool(_capabilities().get("avx512_bf16"))
-
-
-def matrix_units() -> bool:
-    """Whether the CPU has AMX, on which torch's own bf16 products outrun any vector code."""
-    return bool(_capabilities().get("amx_bf16"))
+    return in_use and bool(torch.cpu.get_capabilities().get("avx512_bf16"))
 
 
 @functools.cache
-def openmp_parallel() -> Any:
-    """The C function that runs another on torch's own threads; None if torch has no such thing."""
+def openmp() -> Any:
+    """The C library behind torch's threads; None where it has no GOMP interface, as on Windows."""
     import torch
 
-    function = getattr(ctypes.CDLL(torch._C.__file__), "GOMP_parallel", None)
-    if function is not None:
-        function.argtypes = ctypes.c_void_p, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint
-        function.restype = None
-    return function
+    library = ctypes.CDLL(torch._C.__file__)
+    return library if hasattr(library, "GOMP_parallel") else None
 
 
 def tune_process() -> None:
     """Settings that outlive a call, and so belong to the command line only."""
+    if "[madvise]" in _read(Path("/sys/kernel/mm/transparent_hugepage/enabled")):
+        os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # torch then asks for huge pages
     import torch
 
     torch.set_flush_denormal(True)  # threads inherit it, so this comes before torch's first use

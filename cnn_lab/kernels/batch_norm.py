@@ -10,44 +10,42 @@ from cnn_lab.kernels.compiler import kernel
 from cnn_lab.kernels.functions import ACTIVATIONS
 from cnn_lab.kernels.vectors import THREAD, Array, Cell, Value, grid, loop, share
 
-# These kernels see maps as (image × y, x, channel).
-
 
 def _sum_up(x: Array, totals: Array, terms: Callable[[Any], tuple[Value, Value]]) -> None:
-    for row in share(x.shape[0]):
-        for (c,) in grid(x.shape[2]):
+    for n in share(x.shape[0]):
+        for y, c in grid(x.shape[1], x.shape[3]):
             sums = Cell(), Cell()
-            for column in loop(x.shape[1]):
-                for cell, term in zip(sums, terms((row, column, c)), strict=True):
+            for column in loop(x.shape[2]):
+                for cell, term in zip(sums, terms((n, y, column, c)), strict=True):
                     cell.value += term
             for which, cell in enumerate(sums):
                 totals[THREAD, which, c] += cell.value
 
 
 def _totals(x: Tensor) -> Tensor:
-    return torch.zeros(torch.get_num_threads(), 2, x.shape[-1])
+    return torch.zeros(torch.get_num_threads(), 2, x.shape[-1], dtype=torch.float32)
 
 
 @kernel
 def _moments(x: Array, origin: Array | None, totals: Array) -> None:
     def terms(at: Any) -> tuple[Value, Value]:
-        value = x[at] - (origin[at[2]] if origin else 0)
+        value = x[at] - (origin[at[3]] if origin else 0)
         return value, value * value
 
     _sum_up(x, totals, terms)
 
 
 def channel_sums(x: Tensor) -> Tensor:
-    _moments(x.flatten(0, 1), None, totals := _totals(x))
+    _moments(x, None, totals := _totals(x))
     return totals[:, 0].sum(0)
 
 
 @kernel
 def _activate(x: Array, mean: Array, scale: Array, bias: Array, out: Array, *, name: str) -> None:
-    for row in share(x.shape[0]):
-        for column, c in grid(*x.shape[1:]):
-            value = (x[row, column, c] - mean[c]) * scale[c] + bias[c]
-            out[row, column, c], _ = ACTIVATIONS[name](value)
+    for n in share(x.shape[0]):
+        for y, column, c in grid(*x.shape[1:]):
+            value = (x[n, y, column, c] - mean[c]) * scale[c] + bias[c]
+            out[n, y, column, c], _ = ACTIVATIONS[name](value)
 
 
 @kernel
@@ -63,7 +61,7 @@ def _through_activation(
     name: str,
 ) -> None:
     def terms(at: Any) -> tuple[Value, Value]:
-        c = at[2]
+        c = at[3]
         centred = x[at] - mean[c]
         _, slope = ACTIVATIONS[name](centred * scale[c] + bias[c])
         out[at] = inner = grad[at] * slope
@@ -74,10 +72,10 @@ def _through_activation(
 
 @kernel
 def _through_statistics(x: Array, mean: Array, scale: Array, pulls: Array, grad: Array) -> None:
-    for row in share(x.shape[0]):
-        for column, c in grid(*x.shape[1:]):
-            pull = pulls[0, c] + pulls[1, c] * (x[row, column, c] - mean[c])
-            grad[row, column, c] = (grad[row, column, c] - pull) * scale[c]
+    for n in share(x.shape[0]):
+        for y, column, c in grid(*x.shape[1:]):
+            pull = pulls[0, c] + pulls[1, c] * (x[n, y, column, c] - mean[c])
+            grad[n, y, column, c] = (grad[n, y, column, c] - pull) * scale[c]
 
 
 def _statistics(x: Tensor, norm: Any) -> tuple[Tensor, Tensor]:
@@ -87,7 +85,7 @@ def _statistics(x: Tensor, norm: Any) -> tuple[Tensor, Tensor]:
     count = x.numel() // x.shape[-1]
     # Measured from a typical value, the squares do not cancel.
     origin = x[:, x.shape[1] // 2, x.shape[2] // 2][:16].float().mean(0)
-    _moments(x.flatten(0, 1), origin, totals := _totals(x))
+    _moments(x, origin, totals := _totals(x))
     offset, square = totals.sum(0) / count
     mean, variance = origin + offset, (square - offset.square()).clamp(min=0)
     norm.running_mean.lerp_(mean, norm.momentum)
@@ -104,7 +102,7 @@ class BatchNorm(torch.autograd.Function):
         mean, variance = _statistics(x, norm)
         precision = 1 / (variance + norm.eps)
         scale, out = weight * precision.sqrt(), torch.empty_like(x)
-        _activate(x.flatten(0, 1), mean, scale, bias, out.flatten(0, 1), name=activation)
+        _activate(x, mean, scale, bias, out, name=activation)
         ctx.save_for_backward(x, mean, scale, bias, precision)
         ctx.training, ctx.activation = norm.training, activation
         return out
@@ -113,10 +111,11 @@ class BatchNorm(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         x, mean, scale, bias, precision = ctx.saved_tensors
         out, totals = torch.empty_like(x), _totals(x)
-        x, grad, rows = (t.flatten(0, 1) for t in (x, grad.contiguous(), out))
-        _through_activation(x, mean, scale, bias, grad, rows, totals, name=ctx.activation)
+        _through_activation(
+            x, mean, scale, bias, grad.contiguous(), out, totals, name=ctx.activation
+        )
         bias_grad, covariance = totals.sum(0)
-        share_of_each = x.shape[2] / x.numel() if ctx.training else 0
+        share_of_each = x.shape[3] / x.numel() if ctx.training else 0
         pulls = torch.stack([bias_grad, covariance * precision]) * share_of_each
-        _through_statistics(x, mean, scale, pulls, rows)
+        _through_statistics(x, mean, scale, pulls, out)
         return out, covariance * precision.sqrt(), bias_grad, None, None

@@ -18,27 +18,34 @@ from cnn_lab.kernels import vectors
 from cnn_lab.kernels.vectors import Array, Value, emit
 from cnn_lab.storage import atomic_write
 
-# Every OpenMP thread enters here and claims parts of the work until none is left. The call is
-# an array of integers: parts claimed, parts, scratch memory, then two for each argument.
+# Every OpenMP thread enters here. If the team is smaller than asked for, each does several parts.
+# The call is an array of integers: parts, scratch memory, then two for each argument.
 _TEMPLATE = """
 define void @kernel(ptr noalias %call) nounwind "min-legal-vector-width"="512" {{
+entry:
   {cells}
-  %threads.at = getelementptr i64, ptr %call, i64 1
-  %threads = load i64, ptr %threads.at
-  %memory.at = getelementptr i64, ptr %call, i64 2
+  %threads = load i64, ptr %call
+  %memory.at = getelementptr i64, ptr %call, i64 1
   %memory = load ptr, ptr %memory.at
-  br label %claim
-claim:
-  %thread = atomicrmw add ptr %call, i64 1 monotonic
-  %more = icmp slt i64 %thread, %threads
-  br i1 %more, label %work, label %done
+  %member = call i32 @omp_get_thread_num()
+  %team = call i32 @omp_get_num_threads()
+  br label %work
 work:
+  %part = phi i32 [%member, %entry], [%next, %done]
+  %thread = zext i32 %part to i64
   %scratch = getelementptr [{scratch_bytes} x i8], ptr %memory, i64 %thread
   {lines}
-  br label %claim
+  br label %done
 done:
+  %next = add i32 %part, %team
+  %parts = trunc i64 %threads to i32
+  %more = icmp slt i32 %next, %parts
+  br i1 %more, label %work, label %exit
+exit:
   ret void
 }}
+declare i32 @omp_get_thread_num()
+declare i32 @omp_get_num_threads()
 {declarations}
 """
 _compiling = threading.Lock()
@@ -51,7 +58,8 @@ def kernel(body: Callable[..., None]) -> Callable[..., None]:
     @functools.wraps(body)
     def run(*arguments: Tensor | int | None, **constants: Any) -> None:
         threads = torch.get_num_threads()
-        call, forms = [0, threads, 0], []
+        call = [threads, 0]
+        forms: list[Any] = []
         for argument in arguments:
             if isinstance(argument, Tensor):
                 assert argument.is_contiguous()
@@ -70,8 +78,8 @@ def kernel(body: Callable[..., None]) -> Callable[..., None]:
                 compiled[key] = _load(source, body.__name__), scratch_bytes
         function, scratch_bytes = compiled[key]
         memory = torch.empty(threads * scratch_bytes, dtype=torch.uint8)
-        call[2] = memory.data_ptr()
-        hardware.openmp_parallel()(function, (ctypes.c_int64 * len(call))(*call), threads, 0)
+        call[1] = memory.data_ptr()
+        hardware.openmp().GOMP_parallel(function, (ctypes.c_int64 * len(call))(*call), threads, 0)
 
     return run
 
@@ -92,7 +100,7 @@ def _trace(
         dtype, rank, *shape = form
         return Array(read("ptr", slot), dtype, [read("i64", slot + 1), *shape][-rank:])
 
-    body(*(argument(3 + 2 * place, form) for place, form in enumerate(forms)), **constants)
+    body(*(argument(2 + 2 * place, form) for place, form in enumerate(forms)), **constants)
     text = {key: "\n".join(getattr(program, key)) for key in ("cells", "lines", "declarations")}
     return _TEMPLATE.format(**text, scratch_bytes=program.scratch_bytes), program.scratch_bytes
 
@@ -101,6 +109,8 @@ def _trace(
 def _backend() -> tuple[llvm.TargetMachine, llvm.ExecutionEngine, str]:
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
+    for name in ("omp_get_thread_num", "omp_get_num_threads"):
+        llvm.add_symbol(name, ctypes.cast(getattr(hardware.openmp(), name), ctypes.c_void_p).value)
     cpu, features = llvm.get_host_cpu_name(), llvm.get_host_cpu_features()
     if "avx512f" in features and not vectors.AVX512:  # follow ATEN_CPU_CAPABILITY
         features.update({name: False for name in features if name.startswith("avx512")})

@@ -9,31 +9,33 @@ import torch
 
 from cnn_lab.kernels import fourier
 from cnn_lab.kernels.direct import DirectConv
-from cnn_lab.kernels.products import paired
+from cnn_lab.kernels.products import TILE, paired
 from cnn_lab.kernels.vectors import LANES
 
-TRANSFORM_CYCLES = 15  # for a vector of channels, at one pixel of a tile
-MAX_DIRECT_FILTER = 2**15  # weights; torch is as fast on more
+TRANSFORM_CYCLES = 12  # for a vector of channels, at one pixel of a tile
+MAX_DIRECT_WEIGHTS = 2**15  # more fall out of the cache, and torch is as fast
+MIN_DIRECT_BATCH = 4
 
 
 @functools.cache
 def choose(
-    x: torch.Size, weight: torch.Size, side: int, before: int, dtype: torch.dtype
+    x: torch.Size, weight: torch.Size, side: int, before: int, dtype: torch.dtype, threads: int
 ) -> Callable[..., Any] | None:
     """The fastest kernel for a convolution of stride 1, or None to leave it to torch."""
-    (batch, _, in_side, _), (channels, depth, size, _) = x, weight
+    (batch, in_side, _, _), (channels, depth, size, _) = x, weight
+    if paired(dtype) and depth >= LANES and torch.cpu.get_capabilities().get("amx_bf16"):
+        return None  # torch uses matrix units that vector code cannot match
     vectors, in_vectors = math.ceil(channels / LANES), math.ceil(depth / LANES)
-    cycles = depth * vectors / (4 if paired(dtype) else 2)  # to mix the channels once
+    mix = depth * vectors / (4 if paired(dtype) else 2)  # cycles to mix one pixel's channels
+    turns = math.ceil(batch / threads) * threads  # threads take whole images, so some may idle
 
     def by_fourier(tiling: fourier.Tiling) -> float:
-        rows = batch * tiling.count**2
-        transforms = rows * (vectors + in_vectors) + depth * vectors
-        return (
-            max(rows, 12) * tiling.frequencies * 4 * cycles
-            + transforms * tiling.period**2 * TRANSFORM_CYCLES
-        )
+        products = max(batch * tiling.across**2, TILE // 2) * tiling.frequencies * 4
+        transforms = turns * tiling.across**2 * (vectors + in_vectors) + depth * vectors
+        return products * mix + transforms * tiling.period**2 * TRANSFORM_CYCLES
 
     tiling = min(fourier.tilings(in_side, side, size, before), key=by_fourier, default=None)
-    if tiling and by_fourier(tiling) < batch * (side * size) ** 2 * cycles:
-        return lambda *arguments: fourier.FourierConv.apply(*arguments, tiling)
-    return DirectConv.apply if math.prod(weight) <= MAX_DIRECT_FILTER else None
+    if tiling and by_fourier(tiling) < batch * (side * size) ** 2 * mix:
+        return functools.partial(fourier.FourierConv.apply, tiling)
+    busy = batch >= max(MIN_DIRECT_BATCH, 0.75 * turns)
+    return DirectConv.apply if busy and math.prod(weight) <= MAX_DIRECT_WEIGHTS else None

@@ -1,4 +1,4 @@
-"""Convolution by its definition, for few channels: one image at a time, so that it stays in cache."""
+"""Convolution by its definition, for few channels: an image at a time, so it stays in cache."""
 
 from typing import Any
 
@@ -42,11 +42,10 @@ def _correlate(canvas: Array, filters: Array, bias: Array | None, out: Array) ->
                     for dy in loop(size)
                     for j in loop(depth)
                 )
-                sums = outer_sum(len(xs), len(cs), terms)
-                shifts = [bias[c] if bias else 0 for c in cs]
+                sums = outer_sum([[bias[c] if bias else 0 for c in cs]] * len(xs), terms)
                 for x, row in zip(xs, sums, strict=True):
-                    for c, total, shift in zip(cs, row, shifts, strict=True):
-                        out[y, x, c] = total + shift
+                    for c, total in zip(cs, row, strict=True):
+                        out[y, x, c] = total
 
 
 def _add_filter_gradient(canvas: Array, grad: Array, total: Array) -> None:
@@ -76,7 +75,9 @@ def _add_filter_gradient(canvas: Array, grad: Array, total: Array) -> None:
                     for y in loop(side)
                     for x in loop(side, step)
                 )
-                for tap, row in zip(taps, outer_sum(len(taps), len(cs), terms), strict=True):
+                for tap, row in zip(
+                    taps, outer_sum([[0] * len(cs)] * len(taps), terms), strict=True
+                ):
                     for c, value in zip(cs, row, strict=True):
                         total[*tap, c] += value
 
@@ -130,7 +131,7 @@ def _backward(
 
 
 class DirectConv(torch.autograd.Function):
-    """Stride 1, then an optional max pool. Filters are (out, y, x, in); `side` is before the pool."""
+    """Stride 1 to a map of `side` pixels, then any max pool. Filters are (out, y, x, in)."""
 
     @staticmethod
     def forward(

@@ -5,7 +5,6 @@ number is one pair of bf16, or two float parts.
 """
 
 import cmath
-import functools
 import math
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -24,10 +23,10 @@ Complex = tuple[Any, Any]
 
 
 class Tiling(NamedTuple):
-    """Tiles of `period` pixels, `count` along a side and `step` apart."""
+    """Tiles of `period` pixels, `across` along a side and `step` apart."""
 
     period: int
-    count: int = 1
+    across: int = 1
     step: int = 0
 
     @property
@@ -152,7 +151,8 @@ def _prefetch_next(row: Array, c: Any) -> None:
     if row.shape[0] == 1:
         row.prefetch(0, c + 2 * LANES)
     else:
-        row.prefetch(2, c), row.prefetch(3, c)
+        row.prefetch(2, c)
+        row.prefetch(3, c)
 
 
 @kernel
@@ -166,7 +166,7 @@ def _synthesise(
     def transform(zs: list[Complex]) -> list[Complex]:
         return _dft(zs + [(0, 0)] * (period - len(zs)), sign)[:extent]
 
-    def read(f: Any, weight: float) -> Complex:
+    def read(row: Any, c: Any, f: Any, weight: float) -> Complex:
         source = spectrum.at(f * plane + row)
         _prefetch_next(source, c)
         if spectrum.dtype == torch.float32:
@@ -177,12 +177,14 @@ def _synthesise(
     for n in share(maps.shape[0]):
         if overlapping:
             canvas.clear()
-        for tile, row, c in _tiles(canvas, spectrum, n, layout):  # noqa: B007
+        for tile, row, c in _tiles(canvas, spectrum, n, layout):
             for u, places in _columns(layout):
-                for y, z in enumerate(transform([read(*place) for place in places])):
+                for y, z in enumerate(transform([read(row, c, *place) for place in places])):
                     halfway[u, y, 0, 0], halfway[u, y, 1, 0] = z
             for y in loop(extent):
-                zs = [(halfway[u, y, 0, 0], halfway[u, y, 1, 0]) for u in range(period // 2 + 1)]
+                zs: list[Complex] = [
+                    (halfway[u, y, 0, 0], halfway[u, y, 1, 0]) for u in range(period // 2 + 1)
+                ]
                 zs[0] = zs[0][0] + (bias[c] if bias else 0), 0
                 for x, (value, _) in enumerate(transform(zs)):
                     tile[y, x, c] = value + (tile[y, x, c] if overlapping else 0)
@@ -198,6 +200,9 @@ def _multiply(
     def terms(a_row: Any, b_row: Any, ms: list[Any], cs: list[Any]) -> Iterator[Any]:
         for k in loop(depth):
             places = [(a_row + k, m) if transpose else (a_row + m, k) for m in ms]
+            if transpose:  # going down columns, ask for the next frequency and the next tiles
+                a.prefetch(a_row + k + depth, 0, ms[0])
+                a.prefetch(a_row + k, 0, ms[0] + 2 * LANES)
             if b.dtype == torch.int32:
                 both = [b[b_row + k, 0, c] for c in cs]
                 columns = [both + [(z << 16 | z >> 16) ^ -(2**31) for z in both]]
@@ -215,7 +220,7 @@ def _multiply(
             first = clamp(m, 0, rows - height)  # the last tile overlaps the one before
             ms = [first + offset for offset in range(height)]
             for cs in column_runs(out.shape[2], width):
-                sums = outer_sum(height, 2 * len(cs), terms(a_row, b_row, ms, cs))
+                sums = outer_sum([[0, 0] * len(cs)] * height, terms(a_row, b_row, ms, cs))
                 for row, parts in zip(ms, sums, strict=True):
                     for c, re, im in zip(cs, parts, parts[len(cs) :], strict=False):
                         if out.dtype == torch.int32:
@@ -234,42 +239,31 @@ def _spectrum(tiling: Tiling, rows: int, channels: int, dtype: torch.dtype) -> T
 def _transform(
     maps: Tensor, layout: Layout, dtype: torch.dtype, winners: Tensor | None = None, sign: int = -1
 ) -> Tensor:
-    spectrum = _spectrum(layout.tiling, len(maps) * layout.tiling.count**2, maps.shape[3], dtype)
+    spectrum = _spectrum(layout.tiling, len(maps) * layout.tiling.across**2, maps.shape[3], dtype)
     _analyse(maps.contiguous(), winners, spectrum, layout=layout, sign=sign)
     return spectrum
 
 
-@functools.cache
-def _layouts(
-    tiling: Tiling, in_side: int, side: int, size: int, before: int, window: Window | None
-) -> tuple[Layout, Layout, Layout]:
-    """Those of the input, the filters and the output."""
-    extent = tiling.period if tiling.count > 1 else before + in_side
-    return (
-        Layout(tiling, in_side, before, extent),
-        Layout(Tiling(tiling.period), size, 0, size, is_filter=True),
-        Layout(tiling, side, 0, tiling.step, window),
-    )
-
-
 class FourierConv(torch.autograd.Function):
-    """As `DirectConv`. The signs of the transforms let one kind of product serve all three passes."""
+    """As `DirectConv`. By the signs of the transforms, one kind of product serves each pass."""
 
     @staticmethod
     def forward(
         ctx: Any,
+        tiling: Tiling,
         x: Tensor,
         filters: Tensor,
         bias: Tensor | None,
         side: int,
         before: int,
         window: Window | None,
-        tiling: Tiling,
     ) -> Tensor:
         channels, size, _, depth = filters.shape
-        rows = len(x) * tiling.count**2
-        ctx.layouts = _layouts(tiling, x.shape[1], side, size, before, window)
-        x_layout, filter_layout, out_layout = ctx.layouts
+        rows = len(x) * tiling.across**2
+        extent = tiling.period if tiling.across > 1 else before + x.shape[1]
+        x_layout = Layout(tiling, x.shape[1], before, extent)
+        filter_layout = Layout(Tiling(tiling.period), size, 0, size, is_filter=True)
+        out_layout = Layout(tiling, side, 0, tiling.step, window)
         x_spectrum = _transform(x, x_layout, x.dtype)
         weights = _transform(filters.transpose(0, 3), filter_layout, x.dtype)
         product = _spectrum(tiling, rows, channels, x.dtype)
@@ -277,6 +271,7 @@ class FourierConv(torch.autograd.Function):
         out, winners = outputs(x, side, channels, window)
         _synthesise(product, bias, out, winners, layout=out_layout, sign=-1)
         ctx.save_for_backward(x_spectrum, filters, winners)
+        ctx.layouts = x_layout, filter_layout, out_layout
         return out
 
     @staticmethod
@@ -284,20 +279,20 @@ class FourierConv(torch.autograd.Function):
         x_spectrum, filters, winners = ctx.saved_tensors
         x_layout, filter_layout, out_layout = ctx.layouts
         tiling, (channels, _, _, depth) = x_layout.tiling, filters.shape
-        rows, frequencies = len(grad) * tiling.count**2, tiling.frequencies
+        rows, frequencies = len(grad) * tiling.across**2, tiling.frequencies
         grad = grad.contiguous()
         spectrum = _transform(grad, out_layout, grad.dtype, winners)
         x_grad = filter_grad = None
-        if ctx.needs_input_grad[1]:
+        if ctx.needs_input_grad[2]:
             product = _spectrum(tiling, channels, depth, grad.dtype)
             _multiply(spectrum, x_spectrum, product, frequencies, channels, rows, transpose=True)
             filter_grad = filters.new_empty(filters.shape)
             _synthesise(product, None, filter_grad, None, layout=filter_layout, sign=1)
-        if ctx.needs_input_grad[0]:
+        if ctx.needs_input_grad[1]:
             weights = _transform(filters, filter_layout, grad.dtype, sign=1)
             product = _spectrum(tiling, rows, depth, grad.dtype)
             _multiply(spectrum, weights, product, frequencies, rows, channels, transpose=False)
             x_grad, _ = outputs(grad, x_layout.side, depth, None)
             _synthesise(product, None, x_grad, None, layout=x_layout, sign=-1)
-        bias_grad = channel_sums(grad) if ctx.needs_input_grad[2] else None
-        return x_grad, filter_grad, bias_grad, None, None, None, None
+        bias_grad = channel_sums(grad) if ctx.needs_input_grad[3] else None
+        return None, x_grad, filter_grad, bias_grad, None, None, None

@@ -21,10 +21,10 @@ def column_runs(channels: int, most: int = TILE_COLUMNS) -> Iterator[list[Any]]:
 
 
 def outer_sum(
-    rows: int, columns: int, terms: Iterable[tuple[Iterable[Value], Sequence[Value]]]
+    start: Sequence[Sequence[Any]], terms: Iterable[tuple[Iterable[Value], Sequence[Value]]]
 ) -> list[list[Value]]:
-    """The sum of outer products. Each term is a value for each row and one for each column."""
-    tile = [[Cell() for _ in range(columns)] for _ in range(rows)]
+    """A tile plus outer products. Each term is a value for each row and one for each column."""
+    tile = [[Cell(value) for value in row] for row in start]
     for row_values, column_values in terms:
         for cells, a in zip(tile, row_values, strict=True):
             for cell, b in zip(cells, column_values, strict=True):

@@ -246,7 +246,7 @@ class Array:
         height, width, channels = self.shape
         return replace(self, shape=(height, width * channels), strides=(self.strides[0], 1))
 
-    def _mask(self, first: Any) -> Value | None:
+    def mask(self, first: Any) -> Value | None:
         if self.shape[-1] % LANES == 0:
             return None
         lanes = Value(WORDS, f"<{', '.join(f'i32 {lane}' for lane in range(LANES))}>")
@@ -255,7 +255,7 @@ class Array:
     def __getitem__(self, index: Any) -> Value:
         """Lanes past the end read as zero. bf16 and bytes read as floats."""
         index = index if isinstance(index, tuple) else (index,)
-        address, kind, mask = self._address(index), vector(self.element), self._mask(index[-1])
+        address, kind, mask = self._address(index), vector(self.element), self.mask(index[-1])
         if mask:
             zeros = Value(kind, "zeroinitializer")
             x = call(
@@ -274,7 +274,7 @@ class Array:
             x = _narrow(x)
         elif self.dtype == torch.uint8:
             x = x.to(vector("i8"), "trunc")
-        if mask := self._mask(index[-1]):
+        if mask := self.mask(index[-1]):
             call("void", f"llvm.masked.store.{self._suffix}", x, address, typed(1, "i32"), mask)
         else:
             emit("void", f"store {x}, {address}, align 1")

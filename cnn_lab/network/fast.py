@@ -14,14 +14,24 @@ MIN_MULTIPLICATIONS = 1_000_000  # for one image; a smaller network is not worth
 def accelerate(network: Network) -> Callable[[Tensor], Tensor]:
     """A faster equivalent of `network.forward` that shares its parameters."""
     work = sum(block.multiplications for block in network.leaves().values())
-    if work < MIN_MULTIPLICATIONS or hardware.openmp_parallel() is None:
+    vectors = torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
+    if work < MIN_MULTIPLICATIONS or not vectors or hardware.openmp() is None:
         return network
     from cnn_lab.network.rewrite import rewrite  # imports the compiler
 
     rewritten = rewrite(network)
+    return lambda images: rewritten(images) if _usual(network, images) else network(images)
 
-    def forward(images: Tensor) -> Tensor:
-        suitable = images.is_cpu and network.normalize.mean.dtype == torch.float32
-        return rewritten(images) if suitable else network(images)
 
-    return forward
+def _usual(network: Network, images: Tensor) -> bool:
+    """Whether this is a call that the kernels were written for."""
+    mean, side = network.normalize.mean, network.image_size
+    return (
+        images.is_cpu
+        and images.dtype in (torch.uint8, torch.float32)
+        and images.shape[1:] == (side, side, 3)
+        and images.numel() > 0
+        and not images.requires_grad
+        and (mean.is_cpu and mean.dtype == torch.float32)
+        and torch.get_autocast_dtype("cpu") == torch.bfloat16
+    )

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from cnn_lab.kernels import batch_norm, convolution, functions, norms, pooling
+from cnn_lab.kernels import batch_norm, convolution, functions, lrn, pixels, pooling
 from cnn_lab.network import chains, layers
 from cnn_lab.network.network import Network, Normalize
 
@@ -21,10 +21,10 @@ MAX_LRN_RADIUS = 8
 
 
 def rewrite(network: Network) -> Step:
-    steps = list(_steps(network.blocks))
-    # Autocast would round the input of a first convolution anyway.
+    """Between steps a map is a contiguous (batch, y, x, channel), as it is stored anyway."""
+    # Autocast would round the input of a first convolution too.
     rounded = isinstance(network.blocks[0], layers.Conv)
-    return partial(_run, [partial(_normalize, network.normalize, rounded), *steps])
+    return partial(_run, [partial(_normalize, network.normalize, rounded), *_steps(network.blocks)])
 
 
 def _run(steps: list[Step], x: Tensor) -> Tensor:
@@ -33,10 +33,9 @@ def _run(steps: list[Step], x: Tensor) -> Tensor:
     return x
 
 
-def _parts(chain: nn.Module) -> Iterator[Part]:
+def _parts(chain: Any) -> Iterator[Part]:
     """Each block as the smallest things it does."""
-    for block in chain.children():
-        is_map = len(getattr(block, "out_shape", ())) == 3
+    for block in chain:
         match block:
             case chains.Repeat():
                 for copy in block.copies:
@@ -48,23 +47,26 @@ def _parts(chain: nn.Module) -> Iterator[Part]:
                 yield "conv", block
                 if block.norm is not None:
                     yield "batch_norm", block.norm
-            case layers.BatchNorm() if is_map:
+            case layers.BatchNorm() if len(block.in_shape) == 3:
                 yield "batch_norm", block.norm
             case layers.Pool(kind="max_pool") if block.kernel <= MAX_POOL_KERNEL:
                 yield (
                     "pool",
                     pooling.Window(block.kernel, block.stride, block.before, block.out_shape[1]),
                 )
-            case layers.Lrn(settings=lrn) if (
-                lrn.beta == 0.75
-                and lrn.radius <= MAX_LRN_RADIUS
+            case layers.Lrn(settings=settings) if (
+                settings.beta == 0.75
+                and settings.radius <= MAX_LRN_RADIUS
                 and block.in_shape[0] <= MAX_LRN_CHANNELS
             ):
-                yield "lrn", lrn
+                yield "lrn", settings
+            case layers.GlobalPool(mode="max") if block.in_shape[1] <= MAX_POOL_KERNEL:
+                yield "pool", pooling.Window(block.in_shape[1], block.in_shape[1], 0, 1)
+                yield "step", nn.Flatten()
             case layers.Activation():
                 pass
             case _:
-                yield "plain", block
+                yield "step", partial(_plain, partial(_as_declared, block))
                 continue
         if block.activation != "none":
             yield "activation", block.activation
@@ -82,63 +84,77 @@ def _steps(chain: nn.Module) -> Iterator[Step]:
             case [("conv", block), *parts]:
                 yield partial(_conv, block, None)
             case [("pool", window), *parts]:
-                yield partial(_on_maps, pooling.MaxPool.apply, (window,))
+                yield partial(_apply, pooling.MaxPool, window)
             case [("batch_norm", norm), ("activation", name), *parts] if (
                 name in functions.ACTIVATIONS
             ):
                 yield partial(_batch_norm, norm, name)
             case [("batch_norm", norm), *parts]:
                 yield partial(_batch_norm, norm, "none")
-            case [("activation", name), ("lrn", lrn), *parts] if name in functions.ACTIVATIONS:
-                yield _lrn(name, lrn)
-            case [("lrn", lrn), *parts]:
-                yield _lrn("none", lrn)
+            case [("activation", name), ("lrn", settings), *parts] if name in functions.ACTIVATIONS:
+                yield _lrn(name, settings)
+            case [("lrn", settings), *parts]:
+                yield _lrn("none", settings)
             case [("activation", name), *parts]:
                 yield layers.ACTIVATIONS[name]
             case [("residual", block), *parts]:
                 yield partial(_residual, list(_steps(block.blocks)), block.projection)
-            case [(_, block), *parts]:
-                yield block
+            case [(_, step), *parts]:
+                yield step
 
 
 def _precision() -> torch.dtype:
     return torch.bfloat16 if torch.is_autocast_enabled("cpu") else torch.float32
 
 
-def _on_maps(function: Any, arguments: tuple[Any, ...], x: Tensor) -> Tensor:
-    """Kernels take and give (batch, y, x, channel), which is how the maps are stored."""
-    return function(x.permute(0, 2, 3, 1).contiguous(), *arguments).permute(0, 3, 1, 2)
+def _apply(function: Any, argument: Any, x: Tensor) -> Tensor:
+    return function.apply(x, argument)
+
+
+def _plain(forward: Step, x: Tensor) -> Tensor:
+    x = forward(x.permute(0, 3, 1, 2) if x.dim() == 4 else x)
+    return x.permute(0, 2, 3, 1).contiguous() if x.dim() == 4 else x
+
+
+def _as_declared(block: layers.Block, x: Tensor) -> Tensor:
+    """The kernels after a block are compiled for its declared shape, and check no bounds."""
+    x = block(x)
+    if x.shape[1:] != block.out_shape:
+        raise block.refuse(
+            f"gave shape {block.out_shape} at first, and now {tuple(x.shape[1:])}. "
+            "Give it one shape, or set trainer.fast_kernels=false."
+        )
+    return x
 
 
 def _normalize(normalize: Normalize, rounded: bool, images: Tensor) -> Tensor:
-    if normalize.mode != "per_image":
-        return normalize(images)
     dtype = _precision() if rounded else torch.float32
-    return norms.standardise(images.contiguous(), dtype).permute(0, 3, 1, 2)
+    given = None if normalize.mode == "per_image" else (normalize.mean, normalize.std)
+    return pixels.standardise(images.contiguous(), given, dtype)
 
 
 def _conv(block: layers.Conv, window: pooling.Window | None, x: Tensor) -> Tensor:
     geometry = block.out_shape[1], block.before
-    method = None
     if block.stride == block.groups == 1:
-        method = convolution.choose(x.shape, block.weight.shape, *geometry, _precision())
-    if method is None:
-        x = block.convolve(x)
-        return _on_maps(pooling.MaxPool.apply, (window,), x) if window else x
-    filters = block.weight.permute(0, 2, 3, 1)
-    return _on_maps(method, (filters, block.bias, *geometry, window), x.to(_precision()))
+        machine = _precision(), torch.get_num_threads()
+        if method := convolution.choose(x.shape, block.weight.shape, *geometry, *machine):
+            filters = block.weight.permute(0, 2, 3, 1)
+            return method(x.to(_precision()), filters, block.bias, *geometry, window)
+    x = _plain(block.convolve, x)
+    return pooling.MaxPool.apply(x, window) if window else x
 
 
 def _batch_norm(norm: nn.BatchNorm2d, activation: str, x: Tensor) -> Tensor:
-    if x.numel() == x.shape[1]:  # one value has no variance, and torch knows what to say
-        return layers.ACTIVATIONS[activation](norm(x))
-    return _on_maps(batch_norm.BatchNorm.apply, (norm.weight, norm.bias, norm, activation), x)
+    if x.numel() == x.shape[3]:  # one value has no variance, and torch knows what to say
+        return layers.ACTIVATIONS[activation](_plain(norm, x))
+    return batch_norm.BatchNorm.apply(x, norm.weight, norm.bias, norm, activation)
 
 
-def _lrn(activation: str, lrn: Any) -> Step:
-    response = norms.Response(activation, lrn.radius, lrn.bias, lrn.alpha)
-    return partial(_on_maps, norms.Lrn.apply, (response,))
+def _lrn(activation: str, settings: Any) -> Step:
+    return partial(
+        _apply, lrn.Lrn, lrn.Response(activation, settings.radius, settings.bias, settings.alpha)
+    )
 
 
 def _residual(steps: list[Step], projection: nn.Module | None, x: Tensor) -> Tensor:
-    return _run(steps, x) + (x if projection is None else projection(x))
+    return _run(steps, x) + (x if projection is None else _plain(projection, x))

@@ -1,0 +1,86 @@
+"""Local response normalisation, joined with the activation before it."""
+
+import math
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from cnn_lab.kernels.compiler import kernel
+from cnn_lab.kernels.functions import ACTIVATIONS, inverse_root
+from cnn_lab.kernels.vectors import (
+    FLOATS,
+    LANES,
+    Array,
+    Value,
+    broadcast,
+    loop,
+    runs,
+    share,
+    shuffle,
+)
+
+
+class Response(NamedTuple):
+    """An activation, then LRN with beta 0.75."""
+
+    activation: str
+    radius: int
+    bias: float
+    alpha: float
+
+
+def _neighbourhood(pixels: list[Value], vectors: int, radius: int, zero: Value) -> list[Value]:
+    """For each channel, the sum over those within the radius. A pixel takes `vectors` values."""
+    sums = []
+    for i, here in enumerate(pixels):
+        below = pixels[i - 1] if i % vectors else zero
+        above = pixels[i + 1] if (i + 1) % vectors else zero
+        steps = range(1, radius + 1)
+        lower = sum(shuffle(below, here, range(LANES - by, 2 * LANES - by)) for by in steps)
+        upper = sum(shuffle(here, above, range(by, LANES + by)) for by in steps)
+        sums.append(here + lower + upper)
+    return sums
+
+
+@kernel
+def _lrn(x: Array, grad: Array | None, out: Array, *, response: Response) -> None:
+    """The output, or given its gradient, the input's."""
+    activation, radius, bias, alpha = response
+    channels, rough = range(0, x.shape[3], LANES), x.dtype == torch.bfloat16
+    # If LLVM knew that this is zero, it would choose slower shuffles.
+    zero = broadcast((x.shape[0] >> 62).to("i32", "trunc")).to(FLOATS)
+    around = partial(_neighbourhood, vectors=len(channels), radius=radius, zero=zero)
+    for n, y in ((n, y) for n in share(x.shape[0]) for y in loop(x.shape[1])):
+        for columns in runs(x.shape[2], math.ceil(4 / len(channels))):  # to overlap their waits
+            places = [(n, y, column, c) for column in columns for c in channels]
+            values, slopes = zip(*(ACTIVATIONS[activation](x[at]) for at in places), strict=True)
+            totals = around([value * value for value in values])
+            roots = [inverse_root(total * alpha + bias, rough) for total in totals]
+            scales = [root * root * inverse_root(root, rough) for root in roots]
+            if grad is None:
+                for at, value, scale in zip(places, values, scales, strict=True):
+                    out[at] = value * scale
+                continue
+            own = [grad[at] * scale for at, scale in zip(places, scales, strict=True)]
+            pulls = [g * v * (root * root) for g, v, root in zip(own, values, roots, strict=True)]
+            for i, pull in enumerate(around(pulls)):
+                out[places[i]] = (own[i] - values[i] * (1.5 * alpha) * pull) * slopes[i]
+
+
+class Lrn(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, response: Response) -> Tensor:
+        out = torch.empty_like(x)
+        _lrn(x, None, out, response=response)
+        ctx.save_for_backward(x)
+        ctx.response = response
+        return out
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        (x,) = ctx.saved_tensors
+        out = torch.empty_like(x)
+        _lrn(x, grad.contiguous(), out, response=ctx.response)
+        return out, None

@@ -1,0 +1,308 @@
+"""The fast path equals the plain modules, repeats exactly, and compiles once."""
+
+import copy
+import os
+import random
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+import torch.nn.functional as F
+import yaml
+
+from cnn_lab import hardware
+from cnn_lab.errors import UserError
+from cnn_lab.network import Network, fast
+from cnn_lab.settings.model import ModelSettings
+
+if torch.backends.cpu.get_cpu_capability() not in ("AVX2", "AVX512") or not hardware.openmp():
+    pytest.skip("the fast path is off on this machine", allow_module_level=True)
+
+from cnn_lab.kernels import fourier, pooling
+from cnn_lab.kernels.direct import DirectConv
+
+MODELS = Path(__file__).parents[1] / "conf" / "model"
+SEEDS = int(os.environ.get("FAST_PATH_SEEDS", 8))
+
+
+@pytest.fixture(autouse=True)
+def any_size_on_two_threads(monkeypatch):
+    monkeypatch.setattr(fast, "MIN_MULTIPLICATIONS", 0)
+    threads = torch.get_num_threads()
+    torch.set_num_threads(2)
+    torch.manual_seed(0)
+    yield
+    torch.set_num_threads(threads)
+
+
+def build(blocks, side, batch, normalize="per_image"):
+    settings = {"image_size": side, "normalize": normalize, "blocks": [*blocks, {"type": "dense"}]}
+    network = Network(ModelSettings.model_validate(settings), classes=5)
+    images = torch.randint(256, (batch, side, side, 3), dtype=torch.uint8)
+    network.initialise(images)
+    with torch.no_grad():
+        for parameter in network.parameters():
+            if parameter.dim() == 1:
+                parameter += 0.2 * torch.randn_like(parameter)
+    return network, images
+
+
+def outcome(network, images, accelerated, bf16=False):
+    """The logits, gradients, buffers and next random number of one step on a copy."""
+    network = copy.deepcopy(network)
+    torch.manual_seed(1)
+    with torch.autocast("cpu", torch.bfloat16, enabled=bf16):
+        logits = (fast.accelerate(network) if accelerated else network)(images).float()
+    (logits * torch.randn_like(logits)).sum().backward()
+    grads = {name: p.grad for name, p in network.named_parameters() if p.grad is not None}
+    return {
+        "logits": logits.detach(),
+        "random": torch.rand(1),
+        **grads,
+        **dict(network.named_buffers()),
+    }
+
+
+def error(got, expected, floor=0.0):
+    return ((got.double() - expected.double()).norm() / (expected.double().norm() + floor)).item()
+
+
+def assert_same(network, images):
+    got, expected = outcome(network, images, True), outcome(network, images, False)
+    assert got.keys() == expected.keys()
+    for name, value in expected.items():
+        # The floor is for gradients that are zero but for rounding, as of a bias before a norm.
+        assert error(got[name], value, floor=1) < 1e-3, name
+
+
+def random_blocks(rng, count):
+    def activation():
+        return rng.choice(["relu", "relu", "leaky_relu", "gelu", "silu", "tanh", "none"])
+
+    def conv():
+        return {
+            "type": "conv",
+            "channels": rng.choice([1, 5, 16, 23, 40]),
+            "kernel": rng.choice([1, 2, 3, 3, 5]),
+            "stride": rng.choice([1, 1, 1, 1, 2]),
+            "padding": rng.choice(["same", "same", "valid"]),
+            "bias": rng.random() < 0.7,
+            "batch_norm": rng.random() < 0.3,
+            "activation": activation(),
+            "lr_scale": rng.choice([0, 1, 1, 1]),
+        }
+
+    def other():
+        pool = {
+            "kernel": rng.randint(1, 4),
+            "stride": rng.randint(1, 3),
+            "padding": rng.choice(["same", "valid"]),
+        }
+        return rng.choice(
+            [
+                {"type": "max_pool", **pool},
+                {"type": "max_pool"},
+                {"type": "avg_pool"},
+                {"type": "lrn", "radius": rng.randint(1, 9), "alpha": 0.3, "bias": 2.0},
+                {"type": "lrn", "beta": rng.choice([0.5, 0.75])},
+                {"type": "batch_norm", "scale": rng.random() < 0.5, "activation": activation()},
+                {"type": "dropout", "rate": 0.2},
+                {
+                    "type": "residual",
+                    "blocks": [conv() | {"padding": "same"}],
+                    "activation": activation(),
+                },
+                {"type": "repeat", "times": 2, "blocks": [conv()]},
+            ]
+        )
+
+    return [block for _ in range(count) for block in (conv(), other())]
+
+
+def random_network(rng):
+    while True:
+        blocks = random_blocks(rng, 2) + rng.choice([[], [{"type": "global_pool", "mode": "max"}]])
+        try:
+            normalize = rng.choice(["per_image", "dataset", "none"])
+            network, images = build(blocks, rng.randint(9, 23), rng.choice([1, 4, 7]), normalize)
+        except UserError:  # a window outgrew its map
+            continue
+        if all(block.in_shape[1:] > (2, 2) for block in list(network.leaves().values())[:-1]):
+            return network, images
+
+
+@pytest.mark.parametrize("seed", range(SEEDS))
+def test_random_networks_equal_their_plain_modules(seed):
+    rng = random.Random(seed)
+    network, images = random_network(rng)
+    network.train(seed % 4 > 0)
+    assert_same(network, images if seed % 3 else images * 0.7)
+
+
+@pytest.mark.parametrize("seed", range(SEEDS))
+def test_each_convolution_equals_torch(seed):
+    rng = random.Random(seed)
+    size, in_side = rng.randint(1, 6), rng.randint(6, 19)
+    depth, channels = (rng.choice([1, 3, 16, 19, 70]) for _ in "io")
+    before, after = rng.choice([(0, 0), ((size - 1) // 2, size // 2)])
+    side = in_side + before + after - size + 1
+    tiling = rng.choice(list(fourier.tilings(in_side, side, size, before)))
+    dtype, tolerance = (torch.bfloat16, 0.01) if seed % 2 else (torch.float32, 1e-5)
+    x = torch.randn(rng.randint(1, 5), in_side, in_side, depth).to(dtype).requires_grad_()
+    filters = torch.randn(channels, size, size, depth, requires_grad=True)
+    bias = torch.randn(channels, requires_grad=True)
+    grad = torch.randn(len(x), side, side, channels).to(dtype)
+
+    def with_gradients(out):
+        return out, *torch.autograd.grad(out, (x, filters, bias), grad.to(out.dtype))
+
+    padded = F.pad(x.float().permute(0, 3, 1, 2), (before, after) * 2)
+    expected = with_gradients(
+        F.conv2d(padded, filters.permute(0, 3, 1, 2), bias).permute(0, 2, 3, 1)
+    )
+    arguments = x, filters, bias, side, before, None
+    for out in DirectConv.apply(*arguments), fourier.FourierConv.apply(tiling, *arguments):
+        assert max(map(error, with_gradients(out), expected)) < tolerance
+
+
+@pytest.mark.parametrize("seed", range(SEEDS))
+def test_pooling_breaks_ties_and_passes_nan_as_torch_does(seed):
+    rng = random.Random(seed)
+    pool = {"type": "max_pool", "kernel": rng.randint(2, 5), "stride": rng.randint(1, 3)}
+    network, _ = build([pool | {"padding": rng.choice(["same", "valid"])}], rng.randint(5, 12), 1)
+    block = network.blocks[0]
+    x = torch.randint(-1, 2, (3, *block.in_shape[1:], 19)).float()
+    x[0, 1, 2, 0], x[1, :, :, 1], x[2, 3, 3, 2] = torch.nan, -torch.inf, torch.inf
+    x = x.to(torch.bfloat16 if seed % 2 else torch.float32).requires_grad_()
+    window = pooling.Window(block.kernel, block.stride, block.before, block.out_shape[1])
+    got, expected = (
+        pooling.MaxPool.apply(x, window),
+        block(x.permute(0, 3, 1, 2)).permute(0, 2, 3, 1),
+    )
+    grad = torch.randint_like(got, 4)
+    torch.testing.assert_close(got, expected, rtol=0, atol=0, equal_nan=True)
+    assert torch.equal(*(torch.autograd.grad(out, x, grad)[0] for out in (got, expected)))
+
+
+MIXED = [
+    {"type": "conv", "channels": 16},
+    {"type": "max_pool", "kernel": 3, "stride": 2},
+    {"type": "lrn", "alpha": 0.1},
+    {"type": "conv", "channels": 48, "kernel": 5, "activation": "none"},
+    {"type": "max_pool", "padding": "valid"},
+    {"type": "batch_norm", "activation": "gelu"},
+]
+
+
+def test_bf16_is_as_near_to_fp32_as_torchs_is():
+    network, images = build(MIXED, 14, 24)
+    exact = outcome(network, images, False)
+    ours, torchs = (outcome(network, images, on, bf16=True) for on in (True, False))
+    for name, value in exact.items():
+        assert error(ours[name], value, 1) <= 2 * error(torchs[name], value, 1) + 0.01, name
+
+
+@pytest.mark.parametrize("threads", [1, 3])
+def test_a_step_repeats_bit_for_bit_on_any_number_of_threads(threads):
+    torch.set_num_threads(threads)
+    network, images = build(MIXED, 14, 24)
+    assert_same(network, images)
+    for bf16 in (False, True):
+        first, second = (outcome(network, images, True, bf16) for _ in range(2))
+        assert all(torch.equal(first[name], second[name]) for name in first)
+
+
+@pytest.mark.parametrize("bf16", [False, True])
+def test_nan_reaches_the_logits_of_its_image_or_of_all(bf16):
+    network, images = build(MIXED, 14, 24)
+    forward, images = fast.accelerate(network.eval()), images.float()
+    images[5, 3, 3, 0] = torch.nan
+    with torch.inference_mode(), torch.autocast("cpu", torch.bfloat16, enabled=bf16):
+        assert forward(images).isnan().any(1).nonzero().tolist() == [[5]]
+        network.blocks[0].weight[0, 0, 0, 0] = torch.nan
+        assert forward(images).isnan().all()
+
+
+def test_a_flat_image_and_a_large_mean_lose_no_accuracy():
+    network, images = build(MIXED, 14, 24)
+    images[0] = 255
+    with torch.no_grad():
+        network.blocks[3].bias += 100
+        assert error(fast.accelerate(network)(images), network(images)) < 1e-3
+
+
+def test_unusual_calls_go_to_the_plain_modules():
+    network, images = build([{"type": "conv", "channels": 8}, {"type": "global_pool"}], 8, 4)
+    forward = fast.accelerate(network)
+    for odd in (images.repeat(1, 2, 3, 1), images[:0], images.double()):
+        assert torch.equal(forward(odd), network(odd))
+    pixels = images.float().requires_grad_()
+    assert torch.autograd.grad(forward(pixels).sum(), pixels)[0].any()
+
+
+def test_a_module_that_changes_its_shape_is_refused():
+    network, images = build([{"type": "module", "path": "torch.nn.Identity"}, *MIXED], 14, 24)
+    network.blocks[0].module = torch.nn.Upsample(scale_factor=2)
+    with pytest.raises(UserError, match="fast_kernels=false"):
+        fast.accelerate(network)(images)
+
+
+STEP = """
+import sys, torch, yaml
+from cnn_lab.network import Network
+from cnn_lab.network.fast import accelerate
+from cnn_lab.settings.model import ModelSettings
+network = Network(ModelSettings.model_validate(yaml.safe_load(sys.argv[1])), 10)
+images = torch.randint(256, (8, 32, 32, 3), dtype=torch.uint8)
+network.initialise(images)
+torch.testing.assert_close(accelerate(network)(images), network(images), atol=1e-4, rtol=1e-4)
+print("llvmlite" in sys.modules)
+"""
+
+
+def uses_compiler(model, home):
+    command = [sys.executable, "-c", STEP, (MODELS / f"{model}.yaml").read_text()]
+    environment = os.environ | {"CNN_LAB_HOME": str(home)}
+    return yaml.safe_load(subprocess.check_output(command, env=environment))
+
+
+def test_a_small_network_needs_no_compiler(tmp_path):
+    assert not uses_compiler("tiny", tmp_path)
+
+
+def test_a_second_process_compiles_only_what_was_damaged(tmp_path):
+    assert uses_compiler("cifar10", tmp_path)
+    damaged, *others = (tmp_path / "kernels").iterdir()
+    code, written = damaged.read_bytes(), [path.stat().st_mtime_ns for path in others]
+    damaged.write_bytes(code[:100])
+    assert uses_compiler("cifar10", tmp_path)
+    assert damaged.read_bytes() == code
+    assert written and written == [path.stat().st_mtime_ns for path in others]
+    assert set((tmp_path / "kernels").iterdir()) == {damaged, *others}
+
+
+def test_kernels_run_where_nothing_can_be_cached(tmp_path, monkeypatch):
+    (tmp_path / "file").touch()
+    monkeypatch.setenv("CNN_LAB_HOME", str(tmp_path / "file"))
+    assert_same(*build([{"type": "max_pool"}], 37, 2))
+
+
+def test_the_kernels_for_avx2(tmp_path):
+    if torch.backends.cpu.get_cpu_capability() == "AVX2":
+        pytest.skip("the other tests use them")
+    command = [
+        sys.executable,
+        "-m",
+        "pytest",
+        "-q",
+        __file__,
+        "-k",
+        "torch",
+        "--basetemp",
+        tmp_path,
+    ]
+    environment = os.environ | {"ATEN_CPU_CAPABILITY": "avx2", "FAST_PATH_SEEDS": "2"}
+    result = subprocess.run(command, env=environment, capture_output=True, text=True)
+    assert result.returncode == 0, result.stdout
