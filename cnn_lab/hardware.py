@@ -3,13 +3,15 @@
 import contextlib
 import ctypes
 import functools
+import mmap
 import os
 import platform
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4  # from glibc's malloc.h
+_M_TRIM_THRESHOLD, _M_MMAP_MAX, _MADV_HUGEPAGE = -1, -4, 14  # from glibc's headers
+_GIGABYTE = 2**30
 
 
 def available_cores(root: Path = Path("/")) -> int:
@@ -65,13 +67,18 @@ def openmp() -> Any:
 
 def tune_process() -> None:
     """Settings that outlive a call, and so belong to the command line only."""
-    if "[madvise]" in _read(Path("/sys/kernel/mm/transparent_hugepage/enabled")):
-        os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # torch then asks for huge pages
     import torch
 
     torch.set_flush_denormal(True)  # threads inherit it, so this comes before torch's first use
-    if platform.libc_ver()[0] == "glibc":
-        # Keep freed tensors in the heap: faulting their pages in again costs more than some layers.
-        libc = ctypes.CDLL(None)
-        libc.mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
-        libc.mallopt(_M_MMAP_MAX, 0)
+    if platform.libc_ver()[0] != "glibc":
+        return
+    # Keep freed tensors in the heap: faulting their pages in again costs more than some layers.
+    libc = ctypes.CDLL(None)
+    libc.mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
+    libc.mallopt(_M_MMAP_MAX, 0)
+    # Ask for huge pages in the heap's next gigabyte, which takes no memory until it is used.
+    libc.malloc.restype = ctypes.c_void_p
+    if start := libc.malloc(_GIGABYTE):
+        page = ctypes.c_void_p(start - start % mmap.PAGESIZE)
+        libc.madvise(page, ctypes.c_size_t(_GIGABYTE), _MADV_HUGEPAGE)
+        libc.free(ctypes.c_void_p(start))

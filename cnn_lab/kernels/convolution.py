@@ -31,7 +31,8 @@ def choose(
 
     def by_fourier(tiling: fourier.Tiling) -> float:
         products = max(batch * tiling.across**2, TILE // 2) * tiling.frequencies * 4
-        transforms = turns * tiling.across**2 * (vectors + in_vectors) + depth * vectors
+        # The filters count double, as they come from memory and are transposed first.
+        transforms = turns * tiling.across**2 * (vectors + in_vectors) + 2 * depth * vectors
         return products * mix + transforms * tiling.period**2 * TRANSFORM_CYCLES
 
     tiling = min(fourier.tilings(in_side, side, size, before), key=by_fourier, default=None)

@@ -15,7 +15,14 @@ from torch import Tensor
 from cnn_lab.kernels.batch_norm import channel_sums
 from cnn_lab.kernels.compiler import kernel
 from cnn_lab.kernels.pooling import Window, drain, fill, outputs
-from cnn_lab.kernels.products import TILE, TILE_COLUMNS, column_runs, outer_sum, paired
+from cnn_lab.kernels.products import (
+    TILE,
+    TILE_COLUMNS,
+    column_runs,
+    outer_sum,
+    paired,
+    swap_channels,
+)
 from cnn_lab.kernels.vectors import FLOATS, LANES, Array, clamp, grid, loop, pair, scratch, share
 
 PERIODS = (3, 4, 5, 6, 8, 9, 10, 12, 15, 16, 18, 20)
@@ -265,7 +272,7 @@ class FourierConv(torch.autograd.Function):
         filter_layout = Layout(Tiling(tiling.period), size, 0, size, is_filter=True)
         out_layout = Layout(tiling, side, 0, tiling.step, window)
         x_spectrum = _transform(x, x_layout, x.dtype)
-        weights = _transform(filters.transpose(0, 3), filter_layout, x.dtype)
+        weights = _transform(swap_channels(filters), filter_layout, x.dtype)
         product = _spectrum(tiling, rows, channels, x.dtype)
         _multiply(x_spectrum, weights, product, tiling.frequencies, rows, depth, transpose=False)
         out, winners = outputs(x, side, channels, window)

@@ -1,11 +1,27 @@
-"""The register tile at the heart of every matrix product."""
+"""What the matrix products share: the register tile, and transposed filters."""
 
+import math
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
+from torch import Tensor
 
-from cnn_lab.kernels.vectors import AVX512, BF16, LANES, Cell, Value, multiply_add, runs
+from cnn_lab.kernels.compiler import kernel
+from cnn_lab.kernels.vectors import (
+    AVX512,
+    BF16,
+    LANES,
+    Array,
+    Cell,
+    Value,
+    clamp,
+    grid,
+    multiply_add,
+    runs,
+    share,
+    shuffle,
+)
 
 TILE = 27 if AVX512 else 12  # the registers that hold sums
 TILE_COLUMNS = 4 if AVX512 else 2
@@ -18,6 +34,28 @@ def paired(dtype: torch.dtype) -> bool:
 
 def column_runs(channels: int, most: int = TILE_COLUMNS) -> Iterator[list[Any]]:
     return runs(channels, most, LANES)
+
+
+@kernel
+def _swap(x: Array, out: Array) -> None:
+    """A square of vectors at a time. Past an edge, the last row is read or written again."""
+    half, (_, size, _, depth), channels = LANES // 2, x.shape, out.shape[3]
+    zips = [[i + side for i in range(at, at + half) for side in (0, LANES)] for at in (0, half)]
+    for block in share(math.ceil(channels / LANES)):
+        for dy, dx, c in grid(size, size, depth):
+            rows = [x[clamp(block * LANES + i, 0, channels - 1), dy, dx, c] for i in range(LANES)]
+            for _ in range(half.bit_length()):
+                rows = [
+                    shuffle(rows[i], rows[i + half], zip_) for i in range(half) for zip_ in zips
+                ]
+            for i in reversed(range(LANES)):
+                out[clamp(c + i, 0, depth - 1), dy, dx, block * LANES] = rows[i]
+
+
+def swap_channels(filters: Tensor) -> Tensor:
+    """(out, y, x, in) becomes (in, y, x, out), several times as fast as torch does it."""
+    _swap(filters.contiguous(), out := filters.new_empty(filters.shape[::-1]))
+    return out
 
 
 def outer_sum(
