@@ -47,10 +47,11 @@ def start_run(
     if is_writer():
         claims.refuse_used(folder)
 
-    from cnn_lab.job import Job
-
     if tune:
         tune()
+
+    from cnn_lab.job import Job
+
     return Job(settings).settle().start(folder)
 
 

@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import functools
+import gc
 import mmap
 import os
 import platform
@@ -65,10 +66,15 @@ def openmp() -> Any:
     return library if hasattr(library, "GOMP_parallel") else None
 
 
+@functools.cache
 def tune_process() -> None:
     """Settings that outlive a call, and so belong to the command line only."""
+    gc.disable()  # collecting takes a fifth of the imports' time, and finds nothing
+    import pytorch_lightning  # noqa: F401
     import torch
 
+    gc.freeze()
+    gc.enable()
     torch.set_flush_denormal(True)  # threads inherit it, so this comes before torch's first use
     if platform.libc_ver()[0] != "glibc":
         return

@@ -38,10 +38,11 @@ def resume(run: RunFolder, words: Sequence[str], composer: Composer, trust_code:
         )
         return
 
+    tune_process()
+
     from cnn_lab.data.module import ImageData
     from cnn_lab.job import Job
 
-    tune_process()
     if not is_writer():
         Job(settings, run).settle().follow()
         return

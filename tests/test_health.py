@@ -16,7 +16,7 @@ SIGMOIDS = (
     [
         ("optimizer.lr=0.3", "dead_units", "local3"),
         ("model.blocks.conv2.init.bias=-30", "dead_units", "conv2"),
-        ("optimizer.weight_decay=10", "vanishing_weights", "conv1"),
+        ("optimizer.weight_decay=10", "vanishing_weights", "local3"),
         (SIGMOIDS, "vanishing_gradients", "deep.1"),
         ("optimizer.lr=1e-9", "not_learning", None),
         ("optimizer.lr=1e30", "diverged", "conv2"),

@@ -1,7 +1,6 @@
 """The commands that read a finished run. Each imports torch only after its quick checks."""
 
 import csv
-import gc
 import json
 import os
 import sys
@@ -216,10 +215,8 @@ def _one_run(path: Path) -> RunFolder:
 
 
 def _open(run: RunFolder, trust_code: bool) -> "Model":
-    gc.disable()  # collecting takes a fifth of the import's time, and finds nothing
+    tune_process()
+
     from cnn_lab.inference.model import Model
 
-    gc.freeze()
-    gc.enable()
-    tune_process()
     return Model.open(run, trust_code)

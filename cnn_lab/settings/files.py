@@ -50,7 +50,8 @@ class YamlSource(FileConfigSource):
                 config = OmegaConf.load(stream)
         except (yaml.YAMLError, OmegaConfBaseException, OSError, RecursionError) as error:
             raise UserError(
-                f"{file} is not valid YAML: {error}\nSave it as UTF-8, with plain spaces: no tabs or non-breaking ones."
+                f"{file} is not valid YAML: {error}\n"
+                "Save it as UTF-8, with plain spaces: no tabs or non-breaking ones."
             ) from error
         if not isinstance(config, DictConfig):
             raise UserError(f"{file} is a list. It needs keys, as in `blocks:` above the list.")

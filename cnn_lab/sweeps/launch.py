@@ -11,7 +11,7 @@ import psutil
 from hydra._internal.callbacks import Callbacks
 from hydra.core.plugins import Plugins
 from hydra.types import HydraContext, RunMode
-from omegaconf import DictConfig, OmegaConf
+from omegaconf import DictConfig
 
 from cnn_lab import claims
 from cnn_lab.console import console
@@ -95,9 +95,10 @@ class Launcher:
 
 def run_job(sweep: SweepFolder, number: int, cores: int | None = None) -> None:
     """Start or continue one job. Whoever launched it has been allowed to run the code it names."""
+    tune_process()
+
     from cnn_lab.job import Job
 
-    tune_process()
     run, plan, prefix = sweep.job(number), sweep.read_plan(), f"[{number}] "
     settings = run.read_settings(trust_code=True)
     if not is_writer():

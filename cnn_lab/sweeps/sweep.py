@@ -8,6 +8,7 @@ from omegaconf import OmegaConf
 from cnn_lab import claims
 from cnn_lab.console import command, console, print_table, shown
 from cnn_lab.errors import UserError
+from cnn_lab.hardware import tune_process
 from cnn_lab.ranks import is_writer, launched
 from cnn_lab.report.ranking import Leaderboard, rank, shown_value
 from cnn_lab.runs import RunFolder, SplitRow
@@ -42,6 +43,7 @@ def start_sweep(composer: Composer, overrides: Overrides) -> bool:
     if launched() and (search or launcher.option != "basic"):
         raise UserError("Under torchrun, a sweep cannot search or use hydra/launcher. Drop one.")
     wanted = composer.folder("hydra.sweep.dir", fixed, jobs[0][1])
+    tune_process()
     if not is_writer():
         from cnn_lab.job import Job
 

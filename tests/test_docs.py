@@ -1,0 +1,108 @@
+"""The manual is run, and the package is held to what the manual says of it."""
+
+import ast
+import re
+import runpy
+import shlex
+import shutil
+from pathlib import Path
+
+import pytest
+
+import cnn_lab
+from cnn_lab.cli.arguments import parse_arguments
+from cnn_lab.cli.commands import COMMANDS
+from cnn_lab.data.demo import drawn
+
+ROOT = Path(__file__).parent.parent
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+TINY = ["experiment=smoke", "data.images=44", "trainer.max_steps=1"]
+# These start other processes, and have tests of their own.
+ELSEWHERE = ("hydra/launcher", "trainer.devices")
+
+
+def examples(page):
+    for language, text in re.findall(r"^```(\w+)\n(.*?)^```", page.read_text("utf-8"), re.M | re.S):
+        if language in ("sh", "console"):
+            found = re.findall(r"^(?:\$ )?(?:cnn-lab|python -m cnn_lab) (.*)", text, re.M)
+            yield from (("command", line) for line in found)
+        elif language in ("yaml", "python"):
+            yield language, text
+
+
+def run_command(words):
+    try:
+        name, arguments = parse_arguments(words)
+        return COMMANDS[name](arguments)
+    except SystemExit as exit:  # of --help
+        return exit.code
+
+
+def shortened(words):
+    if words[0] in ("eval", "predict", "export", "report", "describe", "resume", "--help"):
+        return words
+    words = [re.sub(r"search.trials=\d+", "search.trials=2", word) for word in words]
+    if any("finetune" in word for word in words):
+        words += ["model.blocks.backbone.download=false", "model.image_size=32"]
+    if {"data=demo", "experiment=smoke", "experiment=demo", "experiment=wide"} & set(words):
+        words += ["data.images=44"]
+    return [*words, "trainer.max_steps=1", "trainer.threads=1"]
+
+
+@pytest.fixture
+def users_files(monkeypatch):
+    """Everything that the examples name."""
+    photos = drawn(cnn_lab.configure(*TINY).data).root
+    for name in ("photos", "new_photos", "more_photos"):
+        shutil.copytree(photos, name)
+    images = sorted(Path("photos").glob("*/*.*"))
+    shutil.copy(images[0], "photo.jpg")
+    Path("test.csv").write_text("".join(f"{file},{file.parent.name}\n" for file in images))
+    cifar = Path("home/cifar-10-batches-bin")
+    cifar.mkdir(parents=True)
+    for name in [*(f"data_batch_{number}" for number in range(1, 6)), "test_batch"]:
+        (cifar / f"{name}.bin").write_bytes(b"".join(bytes([n]) * 3073 for n in range(10)))
+    for variable in ("HOME", "USERPROFILE"):
+        monkeypatch.setenv(variable, str(Path.cwd()))
+    monkeypatch.setenv("CNN_LAB_HOME", str(cifar.parent.absolute()))
+    cnn_lab.train(*TINY, "hydra.run.dir=RUN")
+    run_command(["-m", *TINY, "hydra.sweep.dir=SWEEP"])
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("page", [p for p in PAGES if any(examples(p))], ids=lambda p: p.name)
+def test_the_examples_run(page, users_files):
+    for language, text in examples(page):
+        if language == "yaml":
+            file = Path(text.splitlines()[0].removeprefix("# "))
+            file.parent.mkdir(parents=True)
+            file.write_text(text)
+        elif language == "python":
+            exec(text, {})
+        elif not any(word in text for word in ELSEWHERE):
+            assert run_command(shortened(shlex.split(text, comments=True))) == 0, text
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for target, anchor in re.findall(r"\]\((?!http)([^)#]+)#?([^)]*)\)", page.read_text("utf-8")):
+        assert (page.parent / target).exists(), target
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", (page.parent / target).read_text("utf-8"), re.M)
+            assert anchor in [re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings]
+
+
+def test_the_reference_is_in_step_with_the_settings():
+    made = runpy.run_path(str(ROOT / "docs/make_reference.py"))["reference"]()
+    assert (ROOT / "docs/reference.md").read_text("utf-8") == made, "python docs/make_reference.py"
+
+
+def test_imports_point_down_the_architectures_table():
+    rows = re.findall(r"^\| (`.*?) \|", (ROOT / "docs/architecture.md").read_text("utf-8"), re.M)
+    level = {part: index for index, row in enumerate(rows) for part in re.findall(r"`(\w+)`", row)}
+    for file in (ROOT / "cnn_lab").rglob("*.py"):
+        part = file.relative_to(ROOT / "cnn_lab").parts[0].removesuffix(".py")
+        for node in ast.walk(ast.parse(file.read_text("utf-8"))) if part != "__init__" else ():
+            if isinstance(node, ast.ImportFrom) and node.module.startswith("cnn_lab"):
+                for imported in node.module.split(".")[1:2] or [name.name for name in node.names]:
+                    assert level[imported] >= level[part], f"{file} imports {imported}"
