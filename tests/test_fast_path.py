@@ -301,7 +301,7 @@ def test_the_kernels_for_avx2(tmp_path):
         "-k",
         "torch",
         "--basetemp",
-        tmp_path,
+        tmp_path / "inner",
     ]
     environment = os.environ | {"ATEN_CPU_CAPABILITY": "avx2", "FAST_PATH_SEEDS": "2"}
     result = subprocess.run(command, env=environment, capture_output=True, text=True)

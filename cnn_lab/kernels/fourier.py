@@ -113,31 +113,32 @@ def _columns(layout: Layout) -> Iterator[tuple[Any, list[tuple[Any, float]]]]:
         yield i + 1, [(i * period + mirrored * half + v, weight(2)) for v in range(period)]
 
 
-def _tiles(canvas: Array, spectrum: Array, n: Any, layout: Layout) -> Iterator[tuple[Any, ...]]:
+def _tiles(canvas: Array, n: Any, layout: Layout) -> Iterator[tuple[Any, ...]]:
     """Each tile of image `n` with its row of the spectrum, for each vector of channels."""
-    _, count, step = layout.tiling
-    for i, j, c in grid(count, count, canvas.shape[2]):
-        yield canvas.crop(i * step, j * step, layout.extent), (n * count + i) * count + j, c
+    _, across, step = layout.tiling
+    for i, j, c in grid(across, across, canvas.shape[2]):
+        yield canvas.crop(i * step, j * step, layout.extent), (n * across + i) * across + j, c
 
 
-def _workspace(layout: Layout, channels: int) -> tuple[Array, Array, Array]:
+def _workspace(layout: Layout, maps: Array) -> tuple[Array, Array, Array]:
     """A canvas for all tiles, the map's place in it, and a tile transformed along its rows."""
-    period, count, step = layout.tiling
-    side = (count - 1) * step + layout.extent
-    canvas = scratch(torch.float32, side, side, channels)
+    period, across, step = layout.tiling
+    side = (across - 1) * step + layout.extent
+    canvas = scratch(maps.dtype, side, side, maps.shape[3])
     halfway = scratch(torch.float32, period // 2 + 1, layout.extent, 2, LANES)
     return canvas, canvas.crop(layout.offset, layout.offset, layout.side), halfway
 
 
 @kernel
 def _analyse(maps: Array, winners: Array, spectrum: Array, *, layout: Layout, sign: int) -> None:
+    """From maps to their spectrum: along each tile's rows, then down its columns."""
     period, extent = layout.tiling.period, layout.extent
     plane, zeros = spectrum.shape[0] // layout.tiling.frequencies, [(0, 0)] * (period - extent)
-    canvas, inside, halfway = _workspace(layout, maps.shape[3])
+    canvas, inside, halfway = _workspace(layout, maps)
     canvas.clear()
     for n in share(maps.shape[0]):
         fill(inside, maps, winners, n, layout.window)
-        for tile, row, c in _tiles(canvas, spectrum, n, layout):
+        for tile, row, c in _tiles(canvas, n, layout):
             for y in loop(extent):
                 zs = _dft([(tile[y, x, c], 0) for x in range(extent)] + zeros, sign)
                 for u in range(period // 2 + 1):
@@ -166,9 +167,11 @@ def _prefetch_next(row: Array, c: Any) -> None:
 def _synthesise(
     spectrum: Array, bias: Array | None, maps: Array, winners: Array, *, layout: Layout, sign: int
 ) -> None:
-    (period, count, step), extent = layout.tiling, layout.extent
-    plane, overlapping = spectrum.shape[0] // layout.tiling.frequencies, count > 1 and extent > step
-    canvas, inside, halfway = _workspace(layout, maps.shape[3])
+    """From a spectrum to maps, as the real part of the transform; tiles that overlap add up."""
+    (period, across, step), extent = layout.tiling, layout.extent
+    plane = spectrum.shape[0] // layout.tiling.frequencies
+    overlapping = across > 1 and extent > step
+    canvas, inside, halfway = _workspace(layout, maps)
 
     def transform(zs: list[Complex]) -> list[Complex]:
         return _dft(zs + [(0, 0)] * (period - len(zs)), sign)[:extent]
@@ -184,7 +187,7 @@ def _synthesise(
     for n in share(maps.shape[0]):
         if overlapping:
             canvas.clear()
-        for tile, row, c in _tiles(canvas, spectrum, n, layout):
+        for tile, row, c in _tiles(canvas, n, layout):
             for u, places in _columns(layout):
                 for y, z in enumerate(transform([read(row, c, *place) for place in places])):
                     halfway[u, y, 0, 0], halfway[u, y, 1, 0] = z
@@ -210,6 +213,7 @@ def _multiply(
             if transpose:  # going down columns, ask for the next frequency and the next tiles
                 a.prefetch(a_row + k + depth, 0, ms[0])
                 a.prefetch(a_row + k, 0, ms[0] + 2 * LANES)
+            # The real part is a·(re, im) and the imaginary part a·(im, −re).
             if b.dtype == torch.int32:
                 both = [b[b_row + k, 0, c] for c in cs]
                 columns = [both + [(z << 16 | z >> 16) ^ -(2**31) for z in both]]

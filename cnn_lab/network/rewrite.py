@@ -50,10 +50,8 @@ def _parts(chain: Any) -> Iterator[Part]:
             case layers.BatchNorm() if len(block.in_shape) == 3:
                 yield "batch_norm", block.norm
             case layers.Pool(kind="max_pool") if block.kernel <= MAX_POOL_KERNEL:
-                yield (
-                    "pool",
-                    pooling.Window(block.kernel, block.stride, block.before, block.out_shape[1]),
-                )
+                side = block.out_shape[1]
+                yield "pool", pooling.Window(block.kernel, block.stride, block.before, side)
             case layers.Lrn(settings=settings) if (
                 settings.beta == 0.75
                 and settings.radius <= MAX_LRN_RADIUS
@@ -151,9 +149,8 @@ def _batch_norm(norm: nn.BatchNorm2d, activation: str, x: Tensor) -> Tensor:
 
 
 def _lrn(activation: str, settings: Any) -> Step:
-    return partial(
-        _apply, lrn.Lrn, lrn.Response(activation, settings.radius, settings.bias, settings.alpha)
-    )
+    response = lrn.Response(activation, settings.radius, settings.bias, settings.alpha)
+    return partial(_apply, lrn.Lrn, response)
 
 
 def _residual(steps: list[Step], projection: nn.Module | None, x: Tensor) -> Tensor:
