@@ -20,7 +20,7 @@ from cnn_lab.settings.model import ModelSettings
 if torch.backends.cpu.get_cpu_capability() not in ("AVX2", "AVX512") or not hardware.openmp():
     pytest.skip("the fast path is off on this machine", allow_module_level=True)
 
-from cnn_lab.kernels import fourier, pooling
+from cnn_lab.kernels import dense, fourier, pooling
 from cnn_lab.kernels.direct import DirectConv
 
 MODELS = Path(__file__).parents[1] / "conf" / "model"
@@ -186,6 +186,13 @@ def test_pooling_breaks_ties_and_passes_nan_as_torch_does(seed):
     assert torch.equal(*(torch.autograd.grad(out, x, grad)[0] for out in (got, expected)))
 
 
+@pytest.mark.parametrize(("batch", "units"), [(9, 176), (32, 240)])
+def test_a_large_dense_layer_equals_torchs(batch, units):
+    assert dense.suits(batch, units, 3136)
+    blocks = [{"type": "conv", "channels": 64}, {"type": "dense", "units": units}]
+    assert_same(*build(blocks, 7, batch))
+
+
 MIXED = [
     {"type": "conv", "channels": 16},
     {"type": "max_pool", "kernel": 3, "stride": 2},
@@ -292,17 +299,8 @@ def test_kernels_run_where_nothing_can_be_cached(tmp_path, monkeypatch):
 def test_the_kernels_for_avx2(tmp_path):
     if torch.backends.cpu.get_cpu_capability() == "AVX2":
         pytest.skip("the other tests use them")
-    command = [
-        sys.executable,
-        "-m",
-        "pytest",
-        "-q",
-        __file__,
-        "-k",
-        "torch",
-        "--basetemp",
-        tmp_path / "inner",
-    ]
+    options = ["-q", "-k", "torch", "--basetemp", tmp_path / "inner"]
+    command = [sys.executable, "-m", "pytest", __file__, *options]
     environment = os.environ | {"ATEN_CPU_CAPABILITY": "avx2", "FAST_PATH_SEEDS": "2"}
     result = subprocess.run(command, env=environment, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout

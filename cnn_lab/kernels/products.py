@@ -1,4 +1,4 @@
-"""What the matrix products share: the register tile, and transposed filters."""
+"""What the matrix products share: the register tile, and transposition."""
 
 import math
 from collections.abc import Iterable, Iterator, Sequence
@@ -36,20 +36,25 @@ def column_runs(channels: int, most: int = TILE_COLUMNS) -> Iterator[list[Any]]:
     return runs(channels, most, LANES)
 
 
+def transpose(rows: list[Value]) -> list[Value]:
+    """The columns of a square of vectors."""
+    half = LANES // 2
+    zips = [[i + side for i in range(at, at + half) for side in (0, LANES)] for at in (0, half)]
+    for _ in range(half.bit_length()):
+        rows = [shuffle(rows[i], rows[i + half], lanes) for i in range(half) for lanes in zips]
+    return rows
+
+
 @kernel
 def _swap(x: Array, out: Array) -> None:
-    """A square of vectors at a time. Past an edge, the last row is read or written again."""
-    half, (_, size, _, depth), channels = LANES // 2, x.shape, out.shape[3]
-    zips = [[i + side for i in range(at, at + half) for side in (0, LANES)] for at in (0, half)]
+    """Past an edge, the last row is read or written again."""
+    (_, size, _, depth), channels = x.shape, out.shape[3]
     for block in share(math.ceil(channels / LANES)):
         for dy, dx, c in grid(size, size, depth):
             rows = [x[clamp(block * LANES + i, 0, channels - 1), dy, dx, c] for i in range(LANES)]
-            for _ in range(half.bit_length()):
-                rows = [
-                    shuffle(rows[i], rows[i + half], zip_) for i in range(half) for zip_ in zips
-                ]
+            columns = transpose(rows)
             for i in reversed(range(LANES)):
-                out[clamp(c + i, 0, depth - 1), dy, dx, block * LANES] = rows[i]
+                out[clamp(c + i, 0, depth - 1), dy, dx, block * LANES] = columns[i]
 
 
 def swap_channels(filters: Tensor) -> Tensor:

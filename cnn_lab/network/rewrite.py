@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from cnn_lab.kernels import batch_norm, convolution, functions, lrn, pixels, pooling
+from cnn_lab.kernels import batch_norm, convolution, dense, functions, lrn, pixels, pooling
 from cnn_lab.network import chains, layers
 from cnn_lab.network.network import Network, Normalize
 
@@ -61,6 +61,9 @@ def _parts(chain: Any) -> Iterator[Part]:
             case layers.GlobalPool(mode="max") if block.in_shape[1] <= MAX_POOL_KERNEL:
                 yield "pool", pooling.Window(block.in_shape[1], block.in_shape[1], 0, 1)
                 yield "step", nn.Flatten()
+            case layers.Dense():
+                yield "step", partial(_dense, block)
+                continue
             case layers.Activation():
                 pass
             case _:
@@ -140,6 +143,14 @@ def _conv(block: layers.Conv, window: pooling.Window | None, x: Tensor) -> Tenso
             return method(x.to(_precision()), filters, block.bias, *geometry, window)
     x = _plain(block.convolve, x)
     return pooling.MaxPool.apply(x, window) if window else x
+
+
+def _dense(block: layers.Dense, x: Tensor) -> Tensor:
+    x = x.flatten(1)
+    if _precision() != torch.float32 or not dense.suits(len(x), *block.weight.shape):
+        return block(x)
+    x = dense.Dense.apply(x.float().contiguous(), block.weight)
+    return block.finish(x if block.bias is None else x + block.bias)
 
 
 def _batch_norm(norm: nn.BatchNorm2d, activation: str, x: Tensor) -> Tensor:
