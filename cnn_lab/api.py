@@ -59,4 +59,4 @@ def load(run: str | os.PathLike[str], trust_code: bool = False) -> "Model":
     """A run's best model, with `.classes` and `.predict(paths_or_images)`."""
     from cnn_lab.inference.model import Model
 
-    return Model.open(RunFolder(os.fspath(run)), trust_code)
+    return Model.open(RunFolder(run), trust_code)

@@ -1,5 +1,6 @@
 """Claiming a folder for a run or a sweep, so that nothing is overwritten or trained twice."""
 
+import shutil
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -16,6 +17,7 @@ LOCK = ".lock"
 @contextmanager
 def claim(wanted: Path | None) -> Iterator[Path]:
     """An empty folder, locked: the one asked for, or a new one under `outputs/`."""
+    is_new = wanted is None or not wanted.exists()
     try:
         if wanted is None:
             folder = _new_folder()
@@ -29,15 +31,24 @@ def claim(wanted: Path | None) -> Iterator[Path]:
         ) from error
     with locked(folder):
         refuse_used(folder)  # another process may have been quicker
-        yield folder
+        try:
+            yield folder
+        except UserError:
+            if is_new and _is_unused(folder):
+                shutil.rmtree(folder, ignore_errors=True)
+            raise
 
 
 def refuse_used(folder: Path | None) -> None:
-    if folder and folder.is_dir() and any(entry.name != LOCK for entry in folder.iterdir()):
+    if folder and folder.is_dir() and not _is_unused(folder):
         raise UserError(
             f"{folder} is not empty. Choose another folder, or continue what is there with: "
-            + RunFolder(folder).resume_command
+            + RunFolder(folder).command("resume")
         )
+
+
+def _is_unused(folder: Path) -> bool:
+    return all(entry.name == LOCK for entry in folder.iterdir())
 
 
 def _new_folder() -> Path:

@@ -1,17 +1,22 @@
 """`python -m cnn_lab.follower RUN`: what a run on several devices starts for each further one."""
 
+import os
 import sys
 
 from cnn_lab.hardware import tune_process
 from cnn_lab.job import Job
 from cnn_lab.runs import RunFolder
 from cnn_lab.signals import Interrupted
+from cnn_lab.training.cluster import READY
 
 if __name__ == "__main__":
     tune_process()
     run = RunFolder(sys.argv[1])
+    # The process that started this one has already been allowed to run the code.
+    job = Job(run.read_settings(trust_code=True), run).settle()
+    print(f"\n{READY.decode()}", flush=True)
+    os.dup2(sys.stderr.fileno(), sys.stdout.fileno())  # nobody reads the pipe from here on
     try:
-        # The process that started this one has already been allowed to run the code.
-        Job(run.read_settings(trust_code=True), run).settle().follow()
+        job.follow()
     except Interrupted as interrupted:
         sys.exit(interrupted.exit_status)

@@ -3,6 +3,7 @@
 import traceback
 from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
 from torch import Tensor
@@ -16,13 +17,13 @@ from cnn_lab.errors import UserError
 from cnn_lab.inference.model import Model
 from cnn_lab.monitor.loggers import logger_factory
 from cnn_lab.ranks import is_writer
-from cnn_lab.runs import Result, Resume, RunFolder, SplitName
+from cnn_lab.runs import Health, Result, Resume, RunFolder, SplitName, Status
 from cnn_lab.settings import Settings
 from cnn_lab.settings.overrides import flatten
 from cnn_lab.signals import HeldSignals, Interrupted
 from cnn_lab.training import checkpoints, cluster, machine
 from cnn_lab.training.checkpoints import Progress
-from cnn_lab.training.loop import fit
+from cnn_lab.training.loop import check_trainable, fit
 from cnn_lab.training.module import Classifier
 from cnn_lab.training.recorder import Recorder
 from cnn_lab.training.supervisor import Pruner, Stop, Supervisor
@@ -38,10 +39,13 @@ class Job:
         recorded = stored.read_split() if stored else None
         classes = self.result.classes or None
         dataset = load_dataset(settings.data, settings.model.image_size, recorded, classes)
+        if recorded and stored and not stored.started:  # a sweep stores a job's split alone
+            listed = load_dataset(settings.data, settings.model.image_size)
+            dataset = replace(dataset, skipped=listed.skipped, notes=listed.notes)
         self.data = ImageData(settings, dataset)
         self.loggers = [logger_factory(name, given) for name, given in settings.loggers.items()]
         self.progress = Progress()
-        if stored and stored.last_checkpoint.is_file():
+        if stored and (stored.last_checkpoint.exists() or stored.best_checkpoint.exists()):
             self._restore(stored)
         else:
             self.classifier = Classifier.for_data(self.data)
@@ -50,13 +54,15 @@ class Job:
             self.result.classes, self.result.counts = dataset.classes, dataset.counts
             self.result.metric = "map" if dataset.multi_label else "accuracy"
             self.result.skipped = self.result.skipped or dataset.skipped
+        check_trainable(self.classifier, self.data)
 
     def _restore(self, run: RunFolder) -> None:
         dataset = self.data.dataset
-        if dataset.counts != self.result.counts:
+        dataset.require_counts(self.result.counts)
+        if not run.last_checkpoint.exists():
             raise UserError(
-                f"{run.path} was trained on {self.result.counts} images, but the data now has "
-                f"{dataset.counts}. Restore it, or start a new run with model.init_from={run.path}."
+                f"{run.last_checkpoint} is missing, so the run cannot go on. Start a new one from "
+                f"its best weights with model.init_from={shown(run.path)}."
             )
         checkpoint = checkpoints.read(run.last_checkpoint)
         self.classifier = Classifier(self.settings, dataset.classes, dataset.multi_label)
@@ -97,17 +103,17 @@ class Job:
     ) -> None:
         """Train in `run`, which the caller has locked. A `prefix` marks a sweep's lines."""
         result, signals = self.result, HeldSignals()
+        loggers = [make(run.path) for make in self.loggers]
         if run.started:
             result.resumes.append(Resume(step=self.progress.step, overrides=list(overrides)))
         result.status, result.reason, result.val, result.test = "running", None, None, None
-        result.environment = self.environment
+        result.environment, result.health = self.environment, Health()
         if not run.split_file.exists():
             run.write_split(self.data.dataset.split_rows())
         run.write_result(result)  # first, or a kill could leave new settings marked as finished
         run.write_settings(self.settings)
         for partial in run.path.glob("**/.*.partial"):  # left by a kill
             partial.unlink()
-        loggers = [make(run.path) for make in self.loggers]
         recorder = Recorder(run, result, self.classifier, self.data, self.progress, loggers, prefix)
         supervisor = Supervisor(
             self.classifier, self.data, self.progress, signals, recorder, pruner
@@ -118,20 +124,20 @@ class Job:
                 recorder.save_if_best()
                 with signals.holding(), cluster.processes(self.settings.trainer, run.path):
                     stop = fit(supervisor, show_bar=not prefix)
-                if not signals.received or (stop and stop.status != "interrupted"):
-                    self._conclude(recorder, stop)
+                if signals.received and (not stop or stop.status == "interrupted"):
+                    self._abandon(recorder, "interrupted", "Interrupted.")
                 else:
-                    self._abandon(recorder, Stop("interrupted", "Interrupted."))
+                    self._conclude(recorder, stop)
         except (Interrupted, KeyboardInterrupt):
-            self._abandon(recorder, Stop("interrupted", "Interrupted."))
+            self._abandon(recorder, "interrupted", "Interrupted.")
             raise
         except OSError as error:
-            self._abandon(recorder, Stop("failed", f"Cannot write to {run.path}: {error}."))
+            self._abandon(recorder, "failed", f"Cannot write to {run.path}: {error}.")
         except Exception as error:
             with suppress(OSError), run.log_file.open("a", encoding="utf-8") as log:
                 log.write(traceback.format_exc())
             reason = f"{type(error).__name__}: {error} (the traceback is in train.log)."
-            self._abandon(recorder, Stop("failed", reason))
+            self._abandon(recorder, "failed", reason)
         finally:
             recorder.journal.close("success" if result.status == "finished" else "failed")
         signals.deliver()
@@ -155,12 +161,12 @@ class Job:
             f"{environment.hardware}, threads: {environment.threads}"
         )
 
-    def _abandon(self, recorder: Recorder, stop: Stop) -> None:
-        self.result.status, self.result.reason = stop.status, stop.reason
-        kept = f"The checkpoint of step {recorder.saved_step:,} is whole. " * (
-            recorder.saved_step > 0
-        )
-        recorder.say(f"{stop.reason} {kept}Continue with: {recorder.run.resume_command}", "yellow")
+    def _abandon(self, recorder: Recorder, status: Status, reason: str) -> None:
+        self.result.status, self.result.reason = status, reason
+        if recorder.saved_step:
+            reason += f" The checkpoint of step {recorder.saved_step:,} is whole."
+        resume = recorder.run.command("resume", self.settings)
+        recorder.say(f"{reason} Continue with: {resume}", "yellow")
         with suppress(OSError):  # the disk may be full
             recorder.write_result()
 

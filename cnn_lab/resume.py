@@ -30,12 +30,9 @@ def resume(run: RunFolder, words: Sequence[str], composer: Composer, trust_code:
     settings = composer.revise(stored, overrides)
     for key in [*_changed(stored, settings), *filter(is_hydra_key, overrides)]:
         if key in _FIXED or not key.startswith(_CHANGEABLE):
-            raise _refuse(run, f"{key} cannot change in the middle of a run.")
+            raise _refuse(run, stored, f"{key} cannot change in the middle of a run.")
     if settings == stored and run.started and run.result.status == "finished":
-        console.print(
-            f"{shown(run.path)} is finished. To train it further, raise the limit: "
-            f"{run.resume_command} trainer.max_epochs={2 * run.result.epochs}"
-        )
+        console.print(f"{shown(run.path)} is finished. To train further: {_further(run, stored)}")
         return
 
     tune_process()
@@ -56,10 +53,13 @@ def resume(run: RunFolder, words: Sequence[str], composer: Composer, trust_code:
             )
         before = ImageData(stored, job.data.dataset)
         if before.steps_per_epoch != job.data.steps_per_epoch:
-            raise _refuse(run, "That many trainer.devices would change the steps in an epoch.")
+            raise _refuse(
+                run, stored, "That many trainer.devices would change the steps in an epoch."
+            )
         if done and total != before.total_steps and settings.schedule.type != "constant":
             raise _refuse(
                 run,
+                stored,
                 f"schedule={settings.schedule.type} was laid out over {before.total_steps:,} "
                 "steps, so trainer.max_epochs and trainer.max_steps cannot change.",
             )
@@ -71,8 +71,20 @@ def _changed(stored: Settings, settings: Settings) -> list[str]:
     return [key for key in old | new if old.get(key) != new.get(key)]
 
 
-def _refuse(run: RunFolder, problem: str) -> UserError:
-    restart = command("cnn-lab", "repeat", run.path, f"model.init_from={shown(run.path)}")
+def _restart(run: RunFolder, stored: Settings) -> str:
+    return f"{run.command('repeat', stored)} {command(f'model.init_from={shown(run.path)}')}"
+
+
+def _further(run: RunFolder, stored: Settings) -> str:
+    if run.result.reason:  # it ran out of patience
+        return f"{run.command('resume', stored)} trainer.patience=null"
+    if stored.schedule.type != "constant":
+        return _restart(run, stored)
+    return f"{run.command('resume', stored)} trainer.max_epochs={2 * run.result.epochs}"
+
+
+def _refuse(run: RunFolder, stored: Settings, problem: str) -> UserError:
     return UserError(
-        f"{problem} Start a new run from these weights, adding your changes: {restart}"
+        f"{problem} Start a new run from these weights, adding your changes: "
+        + _restart(run, stored)
     )

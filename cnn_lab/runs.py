@@ -3,6 +3,7 @@
 import csv
 import io
 import json
+import os
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
@@ -13,7 +14,7 @@ from cnn_lab.console import command
 from cnn_lab.errors import UserError
 from cnn_lab.settings import Settings
 from cnn_lab.settings.validation import imported_code, validate
-from cnn_lab.storage import from_cell, to_cell, write_text
+from cnn_lab.storage import from_cell, to_cell, user_path, write_text
 
 FORMAT = 1
 
@@ -122,8 +123,8 @@ class Measurement(BaseModel):
 
 
 class RunFolder:
-    def __init__(self, path: str | Path) -> None:
-        self.path = Path(path).expanduser().absolute()
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        self.path = user_path(path)
         self.config_file = self.path / "config.yaml"
         self.result_file = self.path / "result.json"
         self.split_file = self.path / "split.csv"
@@ -141,9 +142,10 @@ class RunFolder:
     def __repr__(self) -> str:
         return f"RunFolder({str(self.path)!r})"
 
-    @property
-    def resume_command(self) -> str:
-        return command("cnn-lab", "resume", self.path)
+    def command(self, verb: str, settings: Settings | None = None) -> str:
+        """A command on this folder, with the flag that its `settings` need."""
+        trust = ["--trust-code"] if settings and imported_code(settings) else []
+        return command("cnn-lab", verb, self.path, *trust)
 
     @property
     def started(self) -> bool:
@@ -188,7 +190,7 @@ class RunFolder:
             raise UserError(f"{self.result_file} is damaged: {error}") from error
 
     def write_result(self, result: Result) -> None:
-        write_text(self.result_file, json.dumps(result.model_dump(), indent=1, ensure_ascii=False))
+        write_text(self.result_file, json.dumps(result.model_dump(), indent=1))
 
     def read_split(self) -> list[SplitRow] | None:
         """None where the run's images are not files."""

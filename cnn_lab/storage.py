@@ -1,4 +1,4 @@
-"""Files that are whole or absent, and CSV cells that stay text."""
+"""Where things are kept, files that are whole or absent, and CSV cells that stay text."""
 
 import os
 import secrets
@@ -7,7 +7,20 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import BinaryIO
 
+import platformdirs
+
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r", "'")
+
+
+def user_path(path: str | os.PathLike[str]) -> Path:
+    """Absolute, with links left as named. Unlike pathlib, this takes `~photos` as a plain name."""
+    return Path(os.path.abspath(os.path.expanduser(path)))  # noqa: PTH100, PTH111
+
+
+def data_home() -> Path:
+    """Where downloads, the demo data, decoded images and compiled kernels are kept."""
+    named = os.environ.get("CNN_LAB_HOME")
+    return user_path(named) if named else platformdirs.user_cache_path("cnn_lab", appauthor=False)
 
 
 @contextmanager

@@ -1,5 +1,6 @@
 import json
 import os
+import shlex
 import shutil
 import signal
 from pathlib import Path
@@ -19,6 +20,8 @@ from running import (
 
 import cnn_lab
 from cnn_lab import claims
+from cnn_lab.cli.arguments import parse_arguments
+from cnn_lab.cli.commands import COMMANDS
 from cnn_lab.resume import resume
 from cnn_lab.runs import RunFolder
 from cnn_lab.settings.compose import Composer
@@ -214,3 +217,27 @@ def test_a_newer_format_is_named():
     run.result_file.write_text('{"format": 2}')
     with pytest.raises(cnn_lab.UserError, match="Upgrade"):
         cnn_lab.load(run)
+
+
+def test_a_run_without_its_last_checkpoint_is_not_overwritten():
+    run = cnn_lab.train(*SMOKE, "trainer.max_steps=2")
+    run.last_checkpoint.unlink()
+    with pytest.raises(cnn_lab.UserError, match=r"model\.init_from"):
+        go_on(run, "trainer.max_steps=4")
+    assert run.result.status == "finished"
+
+
+def test_a_diverged_run_resumes_at_a_lower_rate():
+    run = cnn_lab.train(*SMOKE, "optimizer.lr=1e30", "health.stop=true")
+    assert go_on(run, "optimizer.lr=0.003").status == "finished"
+
+
+@pytest.mark.parametrize(
+    "words", [[], ["schedule=cosine"], ["trainer.patience=1", "optimizer.lr=1e-30"]]
+)
+def test_a_finished_run_prints_a_command_that_trains_further(words, capsys):
+    run = cnn_lab.train(*SMOKE, "data.images=44", *words)
+    go_on(run)
+    name, arguments = parse_arguments(shlex.split(capsys.readouterr().out.split("cnn-lab ")[-1]))
+    assert COMMANDS[name](arguments) == 0
+    assert "Epoch " in capsys.readouterr().out

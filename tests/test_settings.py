@@ -87,7 +87,21 @@ def test_a_limit_on_the_command_line_replaces_a_presets():
 
 @pytest.mark.parametrize(
     "name",
-    ["a b", "照片", "a=b", "(1)", "[x]", "#1", "it's", "2024_01_05", "1.10", "7", "a,b", "http"],
+    [
+        "a b",
+        "照片",
+        "a=b",
+        "(1)",
+        "[x]",
+        "#1",
+        "it's",
+        "2024_01_05",
+        "1.10",
+        "7",
+        "a,b",
+        "http",
+        "~x",
+    ],
 )
 def test_a_path_works_as_typed(name):
     assert configure("data=folder", f"data.root={name}").data.root == Path.cwd() / name

@@ -96,6 +96,7 @@ def test_joblib_jobs_save_on_a_signal_and_resume():
         ("data.multi_label=false,true", "loss=sigmoid"),
         ("optimizer.lr=interval(0.1,1)", "search.trials"),
         ("seed=range(200) data.split_seed=range(200)", "over 10,000"),
+        ("data.batch_size=interval(8,64) search.trials=2", "whole number"),
         ("seed=0,1 search.trials=2", "luckiest"),
         ("optimizer.lr=0.1,1 search.trials=2 data.val_fraction=0", "needs validation"),
     ],
@@ -165,7 +166,7 @@ def scored(name, accuracy, *words):
 )
 def test_ranking_is_honest(first, second, leader, note):
     jobs = [
-        (scored(f"{name}{seed}", accuracy), {"loss": name, "seed": seed})
+        (scored(f"{name}{seed}", accuracy, f"seed={seed}"), {"loss": name, "seed": seed})
         for name, accuracies in (("=a", first), ("b", second))
         for seed, accuracy in enumerate(accuracies)
     ]
@@ -216,3 +217,13 @@ def test_a_pre_empted_slurm_job_resumes_by_itself():
     assert process.returncode == 0, process.communicate()[0]
     assert sweep.job(0).result.resumes[0].step > 0
     assert_same_weights(sweep.job(0).last_checkpoint, cnn_lab.train(*words).last_checkpoint)
+
+
+def test_null_lists_and_quoted_text_can_be_swept():
+    axes = parse(["a=null,0.9", "b=[1,'x'],[2]", "c='1','y'"], sweep=True)
+    assert [axis.values for axis in axes.values()] == [[None, 0.9], [[1, "x"], [2]], ["1", "y"]]
+
+
+def test_one_seed_run_twice_says_nothing_of_noise():
+    jobs = [(scored(f"{n}{copy}", n), {"loss": n}) for n in (60, 70) for copy in "ab"]
+    assert "one run each" in rank(jobs).notes[0]

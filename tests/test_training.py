@@ -1,6 +1,9 @@
 import json
 import logging
+import os
+import shutil
 import signal
+import sys
 from pathlib import Path
 
 import pytest
@@ -195,3 +198,43 @@ def test_every_shipped_file_loads_and_steps(option):
         words += ["model.blocks.backbone.download=false", "model.image_size=32"]
     run = cnn_lab.train(*words, option, "trainer.max_steps=2", "trainer.threads=1")
     assert (run.result.status, run.result.steps) == ("finished", 2)
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        ("trainer.devices=2 data.batch_size=1", "at least 2 images"),
+        ("data.batch_size=1 model.blocks.local3.batch_norm=true", "batch norm of local3"),
+        ("model.blocks=[{type:dense,lr_scale:0}]", "nothing can learn"),
+        ("trainer.patience=2 data.val_fraction=0", "needs validation"),
+        ("hydra.sweep.dir=x", "hydra.run.dir"),
+        ("loggers.a._target_=pytorch_lightning.loggers.CSVLogger loggers.a.nme=1", "loggers.a"),
+        ("loggers.a._target_=pytorch_lightning.loggers.CometLogger", "loggers.a"),
+    ],
+)
+def test_settings_that_cannot_train_leave_no_folder(words, message):
+    with pytest.raises(cnn_lab.UserError, match=message):
+        cnn_lab.train(*SMOKE, *words.split())
+    assert not list(Path().glob("outputs/*/*"))
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux allows names that are not text")
+def test_a_messy_copy_trains_to_the_same_scores_as_the_clean_folder():
+    clean = drawn(cnn_lab.configure(*SMOKE).data).root
+    messy = Path(shutil.copytree(clean, "unzipped/photos (1)"))
+    for number, file in enumerate(sorted(messy.glob("*/*.*"))[::7]):
+        (file.parent / "more").mkdir(exist_ok=True)
+        file.rename(file.parent / "more" / os.fsdecode(b"caf\xe9 %d.JPEG" % number))
+    for junk in (
+        "__MACOSX/star/._a.jpg",
+        "star/.DS_Store",
+        "LICENSE",
+        os.fsdecode(b"star/\xe9.jpg"),
+    ):
+        (messy / junk).parent.mkdir(parents=True, exist_ok=True)
+        (messy / junk).write_text("not an image")
+    cli("-m", *SMOKE, "data=folder", f"data.root={clean},unzipped", "hydra.sweep.dir=s")
+    first, second = RunFolder("s/0").result, RunFolder("s/1").result
+    assert (second.classes, second.counts, second.val) == (first.classes, first.counts, first.val)
+    assert [file.path[-5:] for file in second.skipped] == [os.fsdecode(b"\xe9.jpg")]
+    assert Path("s/1/report.html").read_text("utf-8")

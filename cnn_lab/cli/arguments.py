@@ -63,6 +63,8 @@ def parse_arguments(words: list[str]) -> tuple[str, argparse.Namespace]:
         )
     arguments = parser.parse_intermixed_args(words[name != "train" :])
     if name == "train" and arguments.overrides and "=" not in (first := arguments.overrides[0]):
+        if first in SUMMARIES:
+            raise UserError(f"The command comes first, as in: cnn-lab {first} --config-dir DIR")
         raise UserError(f"{first} is neither a command nor KEY=VALUE. {suggest(first, SUMMARIES)}")
     return name, arguments
 

@@ -14,7 +14,7 @@ from cnn_lab.ranks import is_writer
 from cnn_lab.resume import resume
 from cnn_lab.runs import RunFolder
 from cnn_lab.settings.compose import Composer
-from cnn_lab.settings.overrides import Overrides, parse
+from cnn_lab.settings.overrides import Axis, Overrides, parse
 from cnn_lab.sweeps.folder import SweepFolder
 
 
@@ -29,7 +29,8 @@ def _status(run: RunFolder | None) -> int:
 def train_command(arguments: Namespace) -> int:
     composer, overrides = _composer(arguments), parse(arguments.overrides, arguments.multirun)
     if arguments.cfg:
-        _print_config(composer, parse(arguments.overrides), arguments)
+        first = {k: v.values[0] if isinstance(v, Axis) else v for k, v in overrides.items()}
+        _print_config(composer, first, arguments)
         return 0
     if arguments.multirun or composer.asks_for_sweep(overrides):
         from cnn_lab.sweeps.sweep import start_sweep

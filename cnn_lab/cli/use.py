@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from cnn_lab.inference.model import Model
 
 _TRAINER_KEYS = ("trainer.tta", "trainer.threads", "trainer.accelerator", "trainer.fast_kernels")
+_OTHER_DATA = "Other data than the run's own, scored whole."
 _SPLIT_KEYS = ("data.val_fraction", "data.split_seed", "data.folds", "data.fold")
 
 
@@ -46,17 +47,20 @@ def eval_command(arguments: Namespace) -> int:
         model.batch_size = settings.data.batch_size
     evaluation = evaluate(run, model, settings)
     dataset, scores = evaluation.dataset, evaluation.scores
+    counts = run.result.counts if evaluation.is_own else dataset.counts
     for skipped in dataset.skipped:
         errors.print(f"Skipped {skipped.path}: {skipped.reason}", style="yellow")
     for note in dataset.notes:
         errors.print(note)
     if arguments.json:
-        fields: dict[str, object] = {"metric": run.result.metric, "counts": dataset.counts}
+        if not evaluation.is_own:
+            errors.print(_OTHER_DATA)
+        fields: dict[str, object] = {"metric": run.result.metric, "counts": counts}
         fields |= {split: scores.get(split) for split in SCORED}
         print(json.dumps(fields | {"skipped": [file.model_dump() for file in dataset.skipped]}))
         return 0
     own = "The run's own data, split as in training."
-    console.print(own if evaluation.is_own else "Other data than the run's own, scored whole.")
+    console.print(own if evaluation.is_own else _OTHER_DATA)
     for split, values in scores.items():
         name = "Validation" if split == "val" else "Test"
         console.print(f"{name} ({dataset.counts[split]:,} images): {format_scores(values)}")
@@ -77,11 +81,7 @@ def _for_scoring(stored: Settings, overrides: Overrides, composer: Composer) -> 
                 f"{key} does not apply to eval, which takes data=, data.* and "
                 f"{', '.join(_TRAINER_KEYS)}."
             )
-    # Another kind of data is still resized and split as the run's was.
-    kept: Overrides = {
-        key: getattr(stored.data, key.removeprefix("data."))
-        for key in ("data.resize", *_SPLIT_KEYS)
-    }
+    kept: Overrides = {}
     if "data.table" in overrides:
         kept["data"] = "csv"
     elif "data.root" in overrides and stored.data.type == "demo":

@@ -17,11 +17,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from cnn_lab.data.home import data_home, progress, writing
+from cnn_lab.data.home import progress, writing
 from cnn_lab.data.images import Decoded, decode_with_details
 from cnn_lab.errors import UserError
 from cnn_lab.settings.data import Resize
-from cnn_lab.storage import atomic_write, write_text
+from cnn_lab.storage import atomic_write, data_home, write_text
 
 VERSION = 1
 """Raise this when the decoder's pixels or the index change."""

@@ -13,10 +13,11 @@ import numpy as np
 from cnn_lab.data.cache import cached_array, stamp
 from cnn_lab.data.dataset import Dataset
 from cnn_lab.data.folder import scan
-from cnn_lab.data.home import data_home, progress, writing
+from cnn_lab.data.home import progress, writing
 from cnn_lab.data.images import decode_many
 from cnn_lab.errors import UserError
 from cnn_lab.settings.data import Cifar10
+from cnn_lab.storage import data_home
 
 CLASSES = [
     *("airplane", "automobile", "bird", "cat", "deer"),

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from cnn_lab.errors import UserError
 from cnn_lab.runs import Skipped, SplitName, SplitRow
 
 
@@ -34,6 +35,13 @@ class Dataset:
     @property
     def counts(self) -> dict[SplitName, int]:
         return {name: len(rows) for name, rows in self.splits.items()}
+
+    def require_counts(self, recorded: dict[SplitName, int]) -> None:
+        if any(self.counts[split] != count for split, count in recorded.items()):
+            raise UserError(
+                f"The run had {recorded} images, but its data now has {self.counts}. "
+                "Restore the data, or name where it is with data.root=DIR."
+            )
 
     def class_counts(self, split: SplitName) -> np.ndarray:
         labels = self.labels[self.splits[split]]

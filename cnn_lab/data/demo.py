@@ -9,9 +9,10 @@ from pathlib import Path
 import numpy as np
 from PIL import Image, ImageDraw
 
-from cnn_lab.data.home import data_home, progress, writing
+from cnn_lab.data.home import progress, writing
 from cnn_lab.hardware import available_cores
 from cnn_lab.settings.data import Csv, DataSettings, Demo, Folder
+from cnn_lab.storage import data_home
 
 VERSION = 1
 """Raise this when the pictures change."""

@@ -1,22 +1,13 @@
-"""The data home, and the progress bar shown while something in it is made."""
+"""Making something in the data home: the lock on it, and the progress bar."""
 
-import os
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
 import filelock
-import platformdirs
 
 from cnn_lab.errors import UserError
-
-
-def data_home() -> Path:
-    """Where downloads, the demo data and decoded images are kept."""
-    named = os.environ.get("CNN_LAB_HOME")
-    default = platformdirs.user_cache_path("cnn_lab", appauthor=False)
-    return Path(named).expanduser().absolute() if named else default
 
 
 @contextmanager

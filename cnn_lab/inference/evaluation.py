@@ -50,12 +50,10 @@ def _own_data(run: RunFolder, data: AnyData, size: int) -> Dataset:
             f"{run.split_file} is missing, so the run's validation images are unknown. "
             "Restore it, or score other data with data=folder data.root=DIR."
         )
-    dataset = load_dataset(data, size, recorded, result.classes)
-    if dataset.counts != result.counts:
-        raise UserError(
-            f"{run.path} was trained on {result.counts} images, but its data now has "
-            f"{dataset.counts}. Restore the data, or name other data with data.root=DIR."
-        )
+    # Training images are not scored, so one that has gone since is no obstacle.
+    scored = recorded and [row for row in recorded if row.split != "train"]
+    dataset = load_dataset(data, size, scored or recorded, result.classes)
+    dataset.require_counts({split: result.counts[split] for split in SCORED})
     return dataset
 
 

@@ -4,21 +4,18 @@ import contextlib
 import ctypes
 import functools
 import hashlib
-import os
 import threading
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 import llvmlite.binding as llvm
-import platformdirs
 import torch
 from torch import Tensor
 
 from cnn_lab import hardware
 from cnn_lab.kernels import vectors
 from cnn_lab.kernels.vectors import Array, Value, emit
-from cnn_lab.storage import atomic_write
+from cnn_lab.storage import atomic_write, data_home
 
 # Every OpenMP thread enters here. If the team is smaller than asked for, each does several parts.
 # The call is an array of integers: parts, scratch memory, then two for each argument.
@@ -126,8 +123,7 @@ def _backend() -> tuple[llvm.TargetMachine, llvm.ExecutionEngine, str]:
 def _load(source: str, name: str) -> ctypes.c_void_p:
     machine, engine, identity = _backend()
     name = f"{name.strip('_')}_{hashlib.sha256((identity + source).encode()).hexdigest()[:24]}"
-    home = os.environ.get("CNN_LAB_HOME") or platformdirs.user_cache_path("cnn_lab", False)
-    path = Path(home).expanduser() / "kernels" / f"{name}.o"
+    path = data_home() / "kernels" / f"{name}.o"
     stored = b""
     with contextlib.suppress(OSError):
         stored = path.read_bytes()

@@ -1,6 +1,6 @@
 """The plain module of each simple block. These define the network; faster paths must equal them.
 
-A feature map is (batch, channels, side, side), stored channels-last. A `Shape` leaves out the batch.
+A feature map is (batch, channels, side, side), stored channels-last. A `Shape` omits the batch.
 """
 
 import math
@@ -53,7 +53,7 @@ class Block(nn.Module):
     def require_map(self) -> None:
         if len(self.in_shape) != 3:
             raise self.refuse(
-                f"a {self.kind} block needs a feature map, but gets {self.in_shape[0]} flat values. "
+                f"a {self.kind} block needs a feature map, not {self.in_shape[0]} flat values. "
                 "Move it before the first dense or global_pool block."
             )
 
@@ -98,8 +98,8 @@ class Layer(Block):
         if self.init.type == "identity":
             first = self.weight[: self.weight.shape[1]]
             nn.init.dirac_(first) if first.dim() == 4 else nn.init.eye_(first)
-        if self.bias is not None:
-            self.bias.fill_(self.init.bias)
+        if (bias := self.bias if self.norm is None else self.norm.bias) is not None:
+            bias.fill_(self.init.bias)
 
     def finish(self, x: Tensor) -> Tensor:
         return self.activate(x if self.norm is None else self.norm(x))

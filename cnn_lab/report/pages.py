@@ -9,7 +9,8 @@ from PIL import Image
 
 
 def render(template: str, **values: Any) -> str:
-    return _ENVIRONMENT.get_template(template).render(values)
+    page = _ENVIRONMENT.get_template(template).render(values)
+    return page.encode(errors="replace").decode()  # a file's name need not be valid text
 
 
 def _data_uri(image: Image.Image, kind: str = "png") -> str:

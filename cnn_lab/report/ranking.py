@@ -46,9 +46,18 @@ class Row:
 
     @property
     def scores(self) -> list[float]:
-        """The validation metric of each finished run."""
-        finished = [r for r in self.results if r.status == "finished" and r.val]
-        return [score for r in finished if r.val and (score := r.val[r.metric]) is not None]
+        """The validation metric of the finished runs. One seed run twice is no new evidence."""
+        by_repeat = {
+            (member.settings.seed, member.settings.data.fold): result.val[result.metric]
+            for member in self.members
+            if member.settings and (result := member.result) and result.status == "finished"
+            if result.val
+        }
+        return [score for score in by_repeat.values() if score is not None]
+
+    @property
+    def lost_a_run(self) -> bool:
+        return any(member.status not in ("finished", "pruned") for member in self.members)
 
     @property
     def mean(self) -> float | None:
@@ -150,7 +159,7 @@ def rank(jobs: Sequence[tuple[RunFolder, dict[str, Any]]]) -> Leaderboard:
     notes = []
     for contest in contests.values():
         # A setting that fails on some seeds must not win on the strength of the others.
-        contest.sort(key=lambda row: (len(row.scores) < len(row.members), -(row.mean or 0)))
+        contest.sort(key=lambda row: (row.lost_a_run, -(row.mean or 0)))
         if len(contest) > 1 or len(contests) == 1:
             for place, row in enumerate(contest, 1):
                 row.rank = place

@@ -6,7 +6,6 @@ from typing import Any
 from PIL import Image
 from torch import Tensor
 
-from cnn_lab.console import command
 from cnn_lab.data.dataset import Dataset
 from cnn_lab.data.module import take
 from cnn_lab.inference.model import Model
@@ -15,7 +14,6 @@ from cnn_lab.report.charts import COLOURS, TITLES, chart, curve
 from cnn_lab.report.classes import Breakdown
 from cnn_lab.report.pages import render
 from cnn_lab.runs import RunFolder, SplitName, settings_yaml
-from cnn_lab.settings.validation import imported_code
 from cnn_lab.storage import write_text
 
 
@@ -33,7 +31,8 @@ def run_page(
     result, metrics = run.result, run.read_metrics()
     breakdown, sample, maps = None, None, {}
     if model and dataset:
-        image = take(dataset, dataset.splits["train"][:1])[0][0]
+        rows = next(dataset.splits[s] for s in ("val", "test", "train") if dataset.counts[s])
+        image = take(dataset, rows[:1])[0][0]
         sample = Image.fromarray(image.numpy())
         sample.thumbnail((160, 160))
         maps = blocks.feature_maps(
@@ -42,7 +41,6 @@ def run_page(
         if logits:  # validation first, since what a reader learns here shapes the next run
             split: SplitName = "val" if "val" in logits else "test"
             breakdown = Breakdown(model, dataset, split, logits[split])
-    trust = ["--trust-code"] if imported_code(settings) else []
     return render(
         "run.html",
         name=f"{run.path.parent.name}/{run.path.name}",
@@ -56,8 +54,8 @@ def run_page(
         maps=maps,
         breakdown=breakdown,
         notes=dataset.notes if dataset else [],
-        repeat=command("cnn-lab", "repeat", run.path, *trust),
-        resume=command("cnn-lab", "resume", run.path, *trust),
+        repeat=run.command("repeat", settings),
+        resume=run.command("resume", settings),
         config=settings_yaml(settings),
     )
 

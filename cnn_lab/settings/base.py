@@ -1,10 +1,11 @@
 """What all settings share. Nothing in this package imports torch, so typos answer at once."""
 
-import os
 from pathlib import Path
 from typing import Annotated, Any
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
+
+from cnn_lab.storage import user_path
 
 
 class Section(BaseModel):
@@ -23,10 +24,6 @@ def _not_boolean(value: Any) -> Any:
     return value
 
 
-def _absolute(path: Path) -> Path:
-    return Path(os.path.abspath(path.expanduser()))  # noqa: PTH100 - links stay as the user named them
-
-
 _NUMBER = BeforeValidator(_not_boolean)
 Count = Annotated[int, Field(ge=1), _NUMBER]
 Index = Annotated[int, Field(ge=0, lt=2**32), _NUMBER]
@@ -35,4 +32,4 @@ Positive = Annotated[float, Field(gt=0), _NUMBER]
 NonNegative = Annotated[float, Field(ge=0), _NUMBER]
 Fraction = Annotated[float, Field(ge=0, lt=1), _NUMBER]
 Probability = Annotated[float, Field(ge=0, le=1), _NUMBER]
-AbsolutePath = Annotated[Path, AfterValidator(_absolute)]
+AbsolutePath = Annotated[Path, AfterValidator(user_path)]

@@ -10,13 +10,14 @@ from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from cnn_lab.errors import UserError, missing_extra, suggest
+from cnn_lab.errors import UserError, suggest
 from cnn_lab.settings import Settings
 from cnn_lab.settings.data import DataSettings
-from cnn_lab.settings.files import config_loader
+from cnn_lab.settings.files import config_loader, require_launcher
 from cnn_lab.settings.overrides import FOLDER_KEYS, GROUPS, Overrides, apply, is_hydra_key
 from cnn_lab.settings.training import LossSettings
 from cnn_lab.settings.validation import validate
+from cnn_lab.storage import user_path
 
 # Keys that mean the same under every option of their group, and so outlive a change of option.
 _COMMON_KEYS = {"data": set(DataSettings.model_fields), "loss": set(LossSettings.model_fields)}
@@ -38,9 +39,7 @@ class Composer:
     """Reads each combination of files once, so that an edit cannot change half a sweep."""
 
     def __init__(self, config_dir: str | Path | None = None, config_name: str = "config") -> None:
-        self._loader = config_loader(
-            Path(config_dir).expanduser().absolute() if config_dir else None
-        )
+        self._loader = config_loader(user_path(config_dir) if config_dir else None)
         self._config_name = config_name
         self._load = functools.cache(_explained(self._load_files))
 
@@ -59,9 +58,8 @@ class Composer:
             preset = self._compose({"experiment": chosen["experiment"]}).hydra.runtime.choices
             for group in chosen.keys() - {"experiment"}:
                 if preset.get(group) != chosen[group]:
-                    common = _COMMON_KEYS.get(group, set()) - {"type"}
-                    kept = {key: value for key, value in values[group].items() if key in common}
-                    values[group] = kept | self._option(group, chosen[group])
+                    values[group] = _common(values, group) | self._option(group, chosen[group])
+        values.setdefault("seed", Settings.model_fields["seed"].default)  # for ${seed}
         return _resolve(apply(values, overrides))
 
     def revise(self, stored: Settings, overrides: Overrides) -> Settings:
@@ -73,7 +71,7 @@ class Composer:
         values = stored.model_dump(mode="json")
         for group, option in self._chosen(overrides).items():
             if values[group].get("type") != option:
-                values[group] = _resolve(self._option(group, option))
+                values[group] = _common(values, group) | _resolve(self._option(group, option))
         return validate(apply(values, overrides))
 
     def hydra(self, overrides: Overrides) -> DictConfig:
@@ -81,10 +79,7 @@ class Composer:
         own = {k: v for k, v in overrides.items() if is_hydra_key(k) and k not in FOLDER_KEYS}
         preset = overrides.get("experiment")
         chosen = self._chosen({"experiment": preset} if isinstance(preset, str) else {})
-        extra = {"joblib": "joblib", "submitit_slurm": "slurm", "submitit_local": "slurm"}
-        launcher = own.get("hydra/launcher")
-        if launcher in extra and launcher not in self.options("hydra/launcher"):
-            raise UserError(missing_extra(f"hydra/launcher={launcher}", extra[launcher]))
+        require_launcher(self._loader, own.get("hydra/launcher", ""))
         node = self._load(_words(chosen | own)).hydra
         for key in ("callbacks", "job.chdir"):
             if OmegaConf.select(node, key):
@@ -98,11 +93,13 @@ class Composer:
 
     def folder(self, key: str, overrides: Overrides, settings: Settings) -> Path | None:
         """The folder that `hydra.run.dir` or `hydra.sweep.dir` asks for."""
+        if key not in overrides and (other := overrides.keys() & FOLDER_KEYS):
+            raise UserError(f"{other.pop()} has no effect here. Name the folder with {key}=.")
         node = self.hydra(overrides)
         text = overrides.get(key) or _unresolved(node[key.split(".")[1]])["dir"]
         if "${" in str(text):
             text = _interpolate({**settings.model_dump(mode="json"), "folder": text}, "folder")
-        return Path(str(text)).expanduser().absolute() if text else None
+        return user_path(str(text)) if text else None
 
     def _chosen(self, overrides: Overrides) -> dict[str, str]:
         chosen = {key: str(value) for key, value in overrides.items() if key in GROUPS}
@@ -135,6 +132,11 @@ class Composer:
 
     def _load_files(self, words: tuple[str, ...]) -> DictConfig:
         return self._loader.load_configuration(self._config_name, list(words), RunMode.RUN)
+
+
+def _common(values: dict[str, Any], group: str) -> dict[str, Any]:
+    keys = _COMMON_KEYS.get(group, set()) - {"type"}
+    return {key: value for key, value in values[group].items() if key in keys}
 
 
 def _words(chosen: dict[str, str]) -> tuple[str, ...]:

@@ -14,7 +14,7 @@ from hydra.plugins.config_source import ConfigResult
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from cnn_lab.errors import UserError
+from cnn_lab.errors import UserError, missing_extra
 
 MAX_FILE_BYTES = 1_000_000
 _PACKAGE = Path(__file__).parent.parent
@@ -74,3 +74,9 @@ def config_loader(config_dir: Path | None = None) -> ConfigLoaderImpl:
             raise UserError(f"--config-dir {config_dir} is not a folder.")
         search_path.prepend("command line", f"cnnlab://{config_dir}")
     return ConfigLoaderImpl(search_path)
+
+
+def require_launcher(loader: ConfigLoaderImpl, option: str) -> None:
+    extra = {"joblib": "joblib", "submitit_slurm": "slurm", "submitit_local": "slurm"}.get(option)
+    if extra and option not in loader.get_group_options("hydra/launcher"):
+        raise UserError(missing_extra(f"hydra/launcher={option}", extra))

@@ -4,14 +4,14 @@ import copy
 import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 from hydra.core.override_parser.overrides_parser import OverridesParser
-from hydra.core.override_parser.types import IntervalSweep, Transformer
+from hydra.core.override_parser.types import IntervalSweep, Override
 from hydra.errors import HydraException
 
 from cnn_lab.errors import UserError
+from cnn_lab.storage import user_path
 
 GROUPS = ("data", "model", "loss", "optimizer", "schedule", "augment", "experiment")
 PATH_KEYS = ("data.root", "data.table", "data.url", "model.init_from")
@@ -44,7 +44,9 @@ def parse(words: Sequence[str], sweep: bool = False) -> Overrides:
         else:
             value = text if is_hydra_key(key) else _parse_value(word, text)
         if isinstance(value, Axis) and not sweep:
-            raise UserError(f"{word} gives several values. Add -m to sweep over them.")
+            raise UserError(
+                f"{word} gives several values. Add -m to sweep them, or write a list as [a,b]."
+            )
         overrides[key] = value
     return overrides
 
@@ -57,7 +59,7 @@ def _parse_path(text: str, sweep: bool) -> Any:
     # Hydra's grammar rejects many ordinary paths, and reads some as numbers.
     if text in ("", "null"):
         return None
-    if sweep and "," in text and not Path(text).expanduser().exists():
+    if sweep and "," in text and not user_path(text).exists():
         return Axis([_parse_path(part, sweep=False) for part in text.split(",")])
     quoted = len(text) > 1 and text[0] == text[-1] and text[0] in "'\""
     return text[1:-1] if quoted else text
@@ -76,8 +78,8 @@ def _parse_value(word: str, text: str) -> Any:
     if isinstance(sweep, IntervalSweep):
         return Axis([sweep.start, sweep.end], continuous=True, log="log" in sweep.tags)
     if parsed.is_choice_sweep() or parsed.is_range_sweep():
-        values = itertools.islice(parsed.sweep_iterator(Transformer.encode), MAX_JOBS + 1)
-        return Axis([getattr(value, "text", value) for value in values])
+        values = itertools.islice(parsed.sweep_iterator(), MAX_JOBS + 1)
+        return Axis([Override._convert_value(value) for value in values])  # unwraps quoted text
     raise UserError(f"Cannot sweep {word}. List the values, as in loss=softmax,sigmoid.")
 
 

@@ -80,6 +80,11 @@ def _explain(errors: list[ErrorDetails], values: dict[str, Any]) -> UserError:
             return UnknownKeyError(f"Unknown key {key}. {remedy}", key)
         case "missing":
             return UserError(f"{key} is missing. Set it, as in {key}=…")
+        case "int_from_float":
+            return UserError(
+                f"{key}={error['input']!r}: it should be a whole number. "
+                "To search whole numbers, write int(interval(LOW,HIGH))."
+            )
         case "union_tag_invalid":
             tag, tags = error["ctx"]["tag"], error["ctx"]["expected_tags"].replace("'", "")
             return UserError(f"{key}: unknown type {tag}. {suggest(tag, tags.split(', '))}")

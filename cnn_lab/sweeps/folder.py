@@ -9,7 +9,7 @@ from cnn_lab.errors import UserError
 from cnn_lab.runs import FORMAT, RunFolder
 from cnn_lab.settings.overrides import Axis
 from cnn_lab.settings.training import SearchSettings
-from cnn_lab.storage import write_text
+from cnn_lab.storage import user_path, write_text
 
 Labels = dict[str, Any]
 """A job's values of the swept keys."""
@@ -41,7 +41,7 @@ class Plan(BaseModel):
 
 class SweepFolder:
     def __init__(self, path: str | Path) -> None:
-        self.path = Path(path).expanduser().absolute()
+        self.path = user_path(path)
         self.plan_file = self.path / "sweep.json"
         self.study_file = self.path / "study.log"
         self.leaderboard_file = self.path / "leaderboard.csv"

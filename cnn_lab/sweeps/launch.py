@@ -15,11 +15,11 @@ from omegaconf import DictConfig
 
 from cnn_lab import claims
 from cnn_lab.console import console
-from cnn_lab.errors import UserError, missing_extra
+from cnn_lab.errors import UserError
 from cnn_lab.hardware import available_cores, tune_process
 from cnn_lab.ranks import is_writer
 from cnn_lab.runs import Result
-from cnn_lab.settings.files import config_loader
+from cnn_lab.settings.files import config_loader, require_launcher
 from cnn_lab.signals import HeldSignals, Interrupted, raise_on_signals
 from cnn_lab.sweeps.folder import SweepFolder
 from cnn_lab.sweeps.grid import words
@@ -78,9 +78,7 @@ class Launcher:
     def _through_hydra(self, task: Any, numbers: Sequence[int], changes: dict[str, Any]) -> None:
         # Hydra sees only job numbers, and is told to write nothing: the jobs' configs are stored.
         loader = config_loader()
-        if self.option not in loader.get_group_options("hydra/launcher"):
-            extra = "joblib" if self.is_local else "slurm"
-            raise UserError(missing_extra(f"hydra/launcher={self.option}", extra))
+        require_launcher(loader, self.option)
         overrides = [f"hydra/launcher={self.option}"]
         config = loader.load_configuration("launch", overrides, RunMode.MULTIRUN)
         config.hydra.launcher.merge_with(self.settings, changes)

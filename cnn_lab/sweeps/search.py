@@ -1,5 +1,6 @@
 """Search with Optuna. Trial n is job n, and the study lives in the sweep folder."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -39,7 +40,17 @@ def plan_search(
     first = {key: axis.values[0] for key, axis in axes.items() if key not in GROUPS}
     changes: list[Labels] = [{}]
     changes += [{key: value} for key in first for value in axes[key].values[1:]]
+    # Between its ends, an interval gives fractions, which a whole-number key must refuse now.
+    changes += [
+        {key: low + (high - low) / math.pi}
+        for key, axis in axes.items()
+        if axis.continuous
+        for low, high in [axis.values]
+        if isinstance(low, float)
+    ]
     jobs = plan_jobs(composer, fixed, [g | first | change for g in groups for change in changes])
+    if any(settings.data.folds for _, settings in jobs):
+        raise UserError("A search scores each trial on one split. Set data.folds=null.")
     templates = []
     for group in groups:
         labels, settings = next(job for job in jobs if group.items() <= job[0].items())

@@ -71,11 +71,13 @@ def resume_sweep(
         if not key.startswith(("hydra/launcher", "hydra.launcher.")):
             raise UserError(
                 f"{key} cannot change in a sweep; only hydra/launcher can. To change one job: "
-                f"{sweep.job(0).resume_command} {key}=…"
+                f"{sweep.job(0).command('resume')} {key}=…"
             )
     plan = sweep.read_plan()
-    launcher = _launcher(composer, overrides) if overrides else Launcher(plan.launcher)
-    if not overrides and not trust_code and launcher.names_commands:
+    launcher = Launcher(plan.launcher)
+    if overrides:  # the stored launcher's kind is kept, but its settings are given afresh
+        launcher = _launcher(composer, {"hydra/launcher": launcher.option} | overrides)
+    elif launcher.names_commands and not trust_code:
         raise UserError(
             f"{sweep.plan_file} names commands to run. If you trust it, add --trust-code."
         )
@@ -134,7 +136,7 @@ def _check(jobs: Sequence[Planned], launcher: Launcher, searching: bool) -> list
 
 
 def _finish(sweep: SweepFolder, launcher: Launcher, trust_code: bool) -> bool:
-    resume = RunFolder(sweep.path).resume_command
+    resume = RunFolder(sweep.path).command("resume")
     try:
         if search := sweep.read_plan().search:
             from cnn_lab.sweeps.search import run_search
@@ -165,6 +167,7 @@ def _finish(sweep: SweepFolder, launcher: Launcher, trust_code: bool) -> bool:
     console.print(f"Sweep folder: {shown(sweep.path)} (leaderboard.csv, report.html)")
     statuses = [member.status for row in board.rows for member in row.members]
     if bad := sum(status not in ("finished", "pruned") for status in statuses):
-        again = f" Try what is left with: {resume}" if sweep.waiting() else ""
+        left = set(statuses) & {"waiting", "running", "interrupted"} if search else sweep.waiting()
+        again = f" Try what is left with: {resume}" if left else ""
         console.print(f"{bad} of {len(statuses)} jobs did not finish.{again}", style="red")
     return not bad

@@ -77,7 +77,7 @@ def read_best(run: RunFolder) -> dict[str, Any]:
     for path in (run.best_checkpoint, run.last_checkpoint):
         if path.is_file():
             return read(path)
-    raise UserError(f"{run.path} has no checkpoint. Train it further with: {run.resume_command}")
+    raise UserError(f"{run.path} has no checkpoint. Train it further with: {run.command('resume')}")
 
 
 def load_weights(classifier: Classifier, checkpoint: dict[str, Any], run: RunFolder) -> None:

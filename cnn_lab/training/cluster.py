@@ -19,6 +19,8 @@ from cnn_lab.errors import UserError
 from cnn_lab.ranks import launched
 from cnn_lab.settings.training import TrainerSettings
 
+READY = b"ready"
+
 
 def world_size(trainer: TrainerSettings) -> int:
     return trainer.devices * trainer.num_nodes
@@ -61,20 +63,26 @@ def processes(trainer: TrainerSettings, folder: Path) -> Iterator[None]:
         RANK="0",
         LOCAL_RANK="0",
     )
+    modules = {"PYTHONPATH": os.pathsep.join(sys.path)}
     children = [
         subprocess.Popen(
             [sys.executable, "-m", "cnn_lab.follower", str(folder)],
-            env=os.environ | {"RANK": str(rank), "LOCAL_RANK": str(rank)},
+            env=os.environ | {"RANK": str(rank), "LOCAL_RANK": str(rank), **modules},
+            stdout=subprocess.PIPE,
             start_new_session=True,  # Ctrl-C reaches them through this process, at a safe step
         )
         for rank in range(1, trainer.devices)
     ]
     try:
+        for child in children:
+            # Joining a process that has died would hang for half an hour.
+            if not child.stdout or READY not in map(bytes.strip, child.stdout):
+                raise RuntimeError("a process for another device could not start")
         yield
     finally:
         for child in children:
             child.kill()
-            child.wait()
+            child.communicate()
         if torch.distributed.is_initialized():
             torch.distributed.destroy_process_group()
         os.environ.clear()

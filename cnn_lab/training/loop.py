@@ -6,9 +6,13 @@ from typing import Any
 import pytorch_lightning as pl
 from pytorch_lightning.strategies import DDPStrategy
 from rich.progress import MofNCompleteColumn, Progress
+from torch import nn
 
 from cnn_lab.console import console
+from cnn_lab.data.module import ImageData
+from cnn_lab.errors import UserError
 from cnn_lab.training import cluster, machine
+from cnn_lab.training.module import Classifier
 from cnn_lab.training.supervisor import Stop, Supervisor, check_patience
 
 
@@ -41,6 +45,28 @@ class ProgressBar(pl.Callback):
 
     def on_exception(self, *_: Any) -> None:
         self.bar.stop()
+
+
+def check_trainable(classifier: Classifier, data: ImageData) -> None:
+    """Refuse settings that are each valid, but cannot train together."""
+    trainer, counts = data.settings.trainer, data.dataset.counts
+    blocks = classifier.network.leaves().values()
+    if not any(parameter.requires_grad for parameter in classifier.network.parameters()):
+        raise UserError("Every block has lr_scale 0, so nothing can learn. Raise it for the last.")
+    # Batch norm needs two values of each channel.
+    normed = [b.name for b in blocks if _has_batch_norm(b) and math.prod(b.out_shape[1:]) == 1]
+    least = cluster.world_size(trainer) * (2 if normed else 1)
+    if min(data.settings.data.batch_size, counts["train"]) < least:
+        why = f"two for the batch norm of {normed[0]}" if normed else "one"
+        raise UserError(
+            f"A batch needs at least {least} images: on each device, {why}. Raise data.batch_size."
+        )
+    if trainer.patience and not counts["val"]:
+        raise UserError("trainer.patience needs validation data. Set data.val_fraction=0.1.")
+
+
+def _has_batch_norm(block: nn.Module) -> bool:
+    return isinstance(getattr(block, "norm", None), nn.BatchNorm1d | nn.BatchNorm2d)
 
 
 def fit(supervisor: Supervisor, show_bar: bool) -> Stop | None:

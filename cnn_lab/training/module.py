@@ -138,6 +138,9 @@ class Classifier(pl.LightningModule):
 
     test_step = validation_step
 
+    def predict_step(self, batch: Batch, index: int) -> Tensor:
+        return self.loss.probabilities(self.final_logits(batch[0]))
+
     def on_validation_epoch_end(self) -> None:
         self._score("val")
 
