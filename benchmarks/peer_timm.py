@@ -1,5 +1,7 @@
 """The recipe of experiment=finetune as a stock timm loop, on the split of a run of it.
 
+It leaves out the checkpoints, the summaries and the final scores with mirrored views.
+
 python benchmarks/peer_timm.py RUN [bf16]
 """
 
@@ -53,18 +55,20 @@ def main(folder, precision="fp32"):
     model = timm.create_model(
         settings.model.blocks[0].model, True, num_classes=len(run.result.classes)
     )
-    optimizer = torch.optim.AdamW(model.parameters())
+    head = list(model.get_classifier().parameters())
+    body = [p for p in model.parameters() if not any(p is own for own in head)]
+    optimizer = torch.optim.AdamW([{"params": body}, {"params": head}])
+    rates = [settings.optimizer.lr * block.lr_scale for block in settings.model.blocks]
     epochs = settings.trainer.max_epochs
-    schedule = torch.optim.lr_scheduler.OneCycleLR(
-        optimizer, settings.optimizer.lr, epochs * len(train)
-    )
+    schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, rates, epochs * len(train))
+    criterion = torch.nn.CrossEntropyLoss(label_smoothing=settings.loss.label_smoothing)
     autocast = torch.autocast("cpu", enabled=precision == "bf16")
     for _ in range(epochs):
         model.train()
         for images, labels in train:
             optimizer.zero_grad()
             with autocast:
-                loss = torch.nn.functional.cross_entropy(model(images), labels)
+                loss = criterion(model(images), labels)
             loss.backward()
             optimizer.step()
             schedule.step()

@@ -76,7 +76,7 @@ class Pretrained(Foreign):
             return timm.create_model(name, pretrained=pretrained, num_classes=0, **size)
         except Exception as error:
             raise self.refuse(
-                f"cannot load {name}: {error}\nCheck the name, and that huggingface.co is reachable."
+                f"cannot load {name}: {error}\nCheck the name, and access to huggingface.co."
             ) from error
 
     def initialise(self) -> None:

@@ -1,4 +1,5 @@
 # @package _global_
+# The recipe of cifar10_94, narrower and shorter.
 defaults:
   - cifar10_94
   - _self_
@@ -13,4 +14,4 @@ model:
     conv5: {channels: 128}
     conv6: {channels: 128}
 optimizer: {weight_decay: 0.03}
-trainer: {max_epochs: 4, tta: flip}
+trainer: {max_epochs: 5}

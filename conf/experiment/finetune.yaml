@@ -7,6 +7,11 @@ defaults:
   - override /schedule: one_cycle
 
 data: {batch_size: 32}
-optimizer: {lr: 0.002}
+model:
+  image_size: 160
+  edits:
+    backbone: {lr_scale: 0.15}
+loss: {label_smoothing: 0.1}
+optimizer: {lr: 0.007}
 augment: {flip: true}
-trainer: {max_epochs: 5}
+trainer: {max_epochs: 6, tta: flip}
