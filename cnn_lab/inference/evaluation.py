@@ -52,6 +52,8 @@ def _own_data(run: RunFolder, data: AnyData, size: int) -> Dataset:
         )
     # Training images are not scored, so one that has gone since is no obstacle.
     scored = recorded and [row for row in recorded if row.split != "train"]
+    if isinstance(data, Csv):  # the scored images alone may happen to have one label each
+        data = data.model_copy(update={"multi_label": result.metric == "map"})
     dataset = load_dataset(data, size, scored or recorded, result.classes)
     dataset.require_counts({split: result.counts[split] for split in SCORED})
     return dataset
