@@ -271,7 +271,7 @@ def test_predict_streams(run):
 def test_onnx_gives_the_same_answers(cli, request, name, others):
     run = request.getfixturevalue(name)
     status, output, errors = cli("export", run, "out/model.onnx")
-    assert (status, errors, len(output.splitlines())) == (0, "", 2)
+    assert (status, errors, len(output.splitlines())) == (0, "", 2), errors
     assert [file.name for file in Path("out").iterdir()] == ["model.onnx"]
     assert b"cnn_lab" not in Path("out/model.onnx").read_bytes()
     assert logging.root.manager.disable == logging.NOTSET

@@ -181,6 +181,7 @@ def _runs_in(folder: SweepFolder) -> list[RunFolder]:
 def _report_run(run: RunFolder, page: Path, trust_code: bool) -> bool:
     """Draw what the folder and the data still allow. False where `page` already shows more."""
     settings, _ = run.read_settings(trust_code), run.result  # either may refuse the folder
+    tune_process()
 
     from cnn_lab.inference.evaluation import evaluate
     from cnn_lab.report.run_page import run_page, sections
