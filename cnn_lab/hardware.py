@@ -1,5 +1,6 @@
 """What this machine offers, and the process-wide tuning of a command-line run."""
 
+import atexit
 import contextlib
 import ctypes
 import functools
@@ -75,6 +76,7 @@ def tune_process() -> None:
 
     gc.freeze()
     gc.enable()
+    atexit.register(gc.unfreeze)  # or some of torch's libraries report frozen objects as leaks
     torch.set_flush_denormal(True)  # threads inherit it, so this comes before torch's first use
     if platform.libc_ver()[0] != "glibc":
         return

@@ -1,6 +1,6 @@
 """The command line: words become calls, and errors become messages and exit statuses."""
 
-import gc
+import atexit
 import os
 import sys
 from typing import NoReturn
@@ -11,6 +11,8 @@ from cnn_lab.signals import Interrupted, raise_on_signals
 
 
 def main() -> NoReturn:
+    ended: list[int] = []
+    atexit.register(_leave, ended)  # first, so that it runs after every library's own handler
     raise_on_signals()
     for stream in (sys.stdout, sys.stderr):
         stream.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
@@ -31,5 +33,13 @@ def main() -> NoReturn:
     except OSError as error:
         print(f"Error: {error}", file=sys.stderr)
         status = 1
-    gc.freeze()  # or exit spends most of a second collecting torch's objects
+    ended.append(status)
     sys.exit(status)
+
+
+def _leave(ended: list[int]) -> None:
+    """Skip taking torch's modules apart, which would add most of a second to every command."""
+    if ended:
+        sys.stdout.flush()
+        sys.stderr.flush()
+        os._exit(ended[0])
