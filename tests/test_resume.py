@@ -92,6 +92,13 @@ def test_extending_from_the_middle_of_an_epoch_equals_a_longer_run(optimizer):
     assert run.read_settings().trainer.max_steps is None
 
 
+def test_a_multi_label_run_resumes_exactly():
+    words = [*SMOKE, "data.multi_label=true", "loss=weighted", "loss.pos_weight=balanced"]
+    run, whole = cnn_lab.train(*words, "trainer.max_steps=20"), cnn_lab.train(*words)
+    assert go_on(run, "trainer.max_epochs=3").val == whole.result.val
+    assert_same_weights(run.last_checkpoint, whole.last_checkpoint)
+
+
 def test_a_new_rate_takes_effect_and_the_best_is_remembered():
     run = cnn_lab.train(*SMOKE)
     before = run.result
