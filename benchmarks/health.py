@@ -11,7 +11,7 @@ import tempfile
 from pathlib import Path
 
 import cnn_lab
-from cnn_lab.hardware import tune_process
+from cnn_lab import process
 
 DATA = {
     "cifar10": "data=cifar10 trainer.max_steps=450",
@@ -60,7 +60,7 @@ def train(words):
 
 
 def main(photos, only=""):
-    tune_process()
+    process.own()
     wrong = 0
     for data, overrides, expected in RUNS:
         if only not in f"{data} {overrides}":

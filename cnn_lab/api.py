@@ -1,13 +1,12 @@
 """The Python API. Overrides are the same words as on the command line."""
 
 import os
-from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from cnn_lab import claims
 from cnn_lab.errors import UserError
-from cnn_lab.ranks import is_writer
+from cnn_lab.process import importing_torch
 from cnn_lab.runs import RunFolder
 from cnn_lab.settings import Settings
 from cnn_lab.settings.compose import Composer
@@ -32,31 +31,22 @@ def train(*overrides: str, config_dir: str | Path | None = None) -> RunFolder | 
     return start_run(composer.settings(given), given, composer)
 
 
-def start_run(
-    settings: Settings,
-    overrides: Overrides,
-    composer: Composer,
-    tune: Callable[[], None] | None = None,
-) -> RunFolder | None:
-    """`tune` is for the command line, and runs once the quick checks have passed."""
+def start_run(settings: Settings, overrides: Overrides, composer: Composer) -> RunFolder | None:
     if settings.search.trials:
         raise UserError("search.trials makes a sweep. Add -m, and values to search.")
     if "hydra/launcher" in overrides:
         raise UserError("hydra/launcher= applies to sweeps. Add -m, which works for one job too.")
     folder = composer.folder("hydra.run.dir", overrides, settings)
-    if is_writer():
-        claims.refuse_used(folder)
-
-    if tune:
-        tune()
-
-    from cnn_lab.job import Job
-
+    claims.refuse_used(folder)
+    with importing_torch():
+        from cnn_lab.job import Job
     return Job(settings).settle().start(folder)
 
 
 def load(run: str | os.PathLike[str], trust_code: bool = False) -> "Model":
     """A run's best model, with `.classes` and `.predict(paths_or_images)`."""
-    from cnn_lab.inference.model import Model
-
-    return Model.open(RunFolder(run), trust_code)
+    folder = RunFolder(run)
+    settings = folder.read_settings(trust_code)
+    with importing_torch():
+        from cnn_lab.inference.model import Model
+    return Model(folder, settings)

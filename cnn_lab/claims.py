@@ -9,6 +9,7 @@ from pathlib import Path
 import filelock
 
 from cnn_lab.errors import UserError
+from cnn_lab.ranks import is_writer
 from cnn_lab.runs import RunFolder
 
 LOCK = ".lock"
@@ -40,7 +41,7 @@ def claim(wanted: Path | None) -> Iterator[Path]:
 
 
 def refuse_used(folder: Path | None) -> None:
-    if folder and folder.is_dir() and not _is_unused(folder):
+    if is_writer() and folder and folder.is_dir() and not _is_unused(folder):
         raise UserError(
             f"{folder} is not empty. Choose another folder, or continue what is there with: "
             + RunFolder(folder).command("resume")
@@ -67,6 +68,9 @@ def _new_folder() -> Path:
 @contextmanager
 def locked(folder: Path) -> Iterator[None]:
     """Keep other processes from training in `folder`. The system frees a dead process's lock."""
+    if not is_writer():  # the first process of a run holds the lock for all
+        yield
+        return
     lock = filelock.FileLock(folder / LOCK, blocking=False)
     try:
         lock.acquire()

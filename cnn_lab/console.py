@@ -1,9 +1,11 @@
 """Printing. Names and paths are users' text, so nothing is read as markup."""
 
+import multiprocessing
 import os
 import shlex
 import subprocess
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 
 from rich.console import Console
@@ -21,6 +23,22 @@ def print_table(header: Sequence[str], rows: Iterable[Sequence[str]], names: int
     for row in rows:
         table.add_row(*row)
     Console(markup=False, highlight=False, emoji=False, width=10_000).print(table)
+
+
+@contextmanager
+def progress_bar(label: str, total: int | None, done: int = 0) -> Iterator[Callable[[int], None]]:
+    """Yields the function that advances a bar, which only a terminal shows."""
+    screen = console if console.is_terminal else errors  # lines are printed above its bar
+    if not screen.is_terminal or multiprocessing.parent_process():  # workers share one screen
+        yield lambda _: None
+        return
+    from rich.progress import Progress
+
+    with Progress(
+        console=screen, transient=True, redirect_stdout=False, refresh_per_second=2
+    ) as bar:
+        task = bar.add_task(label, total=total, completed=done)
+        yield lambda amount: bar.advance(task, amount)
 
 
 def shown(path: Path) -> str:

@@ -3,7 +3,6 @@
 from cnn_lab.console import console, print_table
 from cnn_lab.data.dataset import Dataset
 from cnn_lab.network import Network
-from cnn_lab.network.layers import Block
 from cnn_lab.settings import Settings
 
 MOST_SKIPPED_SHOWN = 20
@@ -21,9 +20,8 @@ def data_line(settings: Settings, dataset: Dataset) -> str:
 
 def model_line(network: Network) -> str:
     blocks = network.leaves().values()
-    parameters = sum(p.numel() for p in network.parameters())
     return (
-        f"Model: {len(blocks)} blocks, {parameters:,} parameters, "
+        f"Model: {len(blocks)} blocks, {network.size:,} parameters, "
         f"{sum(block.multiplications for block in blocks):,} multiply-adds an image"
     )
 
@@ -41,11 +39,6 @@ def describe(settings: Settings, dataset: Dataset, network: Network) -> None:
 
     console.print(f"\n{model_line(network)}")
     header = ["block", "type", "output", "parameters", "multiply-adds"]
-    print_table(header, map(_block_row, network.leaves().values()), names=2)
-
-
-def _block_row(block: Block) -> list[str]:
-    channels, *sides = block.out_shape
-    parameters = sum(p.numel() for p in block.parameters())
-    shape = "×".join(map(str, (*sides, channels)))
-    return [block.name, block.kind, shape, f"{parameters:,}", f"{block.multiplications:,}"]
+    blocks = network.leaves().values()
+    rows = ([b.name, b.kind, b.output, f"{b.size:,}", f"{b.multiplications:,}"] for b in blocks)
+    print_table(header, rows, names=2)

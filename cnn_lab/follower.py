@@ -3,14 +3,15 @@
 import os
 import sys
 
-from cnn_lab.hardware import tune_process
-from cnn_lab.job import Job
+from cnn_lab import process
 from cnn_lab.runs import RunFolder
 from cnn_lab.signals import Interrupted
-from cnn_lab.training.cluster import READY
 
 if __name__ == "__main__":
-    tune_process()
+    process.own()
+    with process.importing_torch():
+        from cnn_lab.job import Job
+        from cnn_lab.training.cluster import READY
     run = RunFolder(sys.argv[1])
     # The process that started this one has already been allowed to run the code.
     job = Job(run.read_settings(trust_code=True), run).settle()

@@ -1,19 +1,13 @@
-"""What this machine offers, and the process-wide tuning of a command-line run."""
+"""What this machine offers."""
 
-import atexit
 import contextlib
 import ctypes
 import functools
-import gc
-import mmap
 import os
 import platform
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
-
-_M_TRIM_THRESHOLD, _M_MMAP_MAX, _MADV_HUGEPAGE = -1, -4, 14  # from glibc's headers
-_GIGABYTE = 2**30
 
 
 def available_cores(root: Path = Path("/")) -> int:
@@ -65,28 +59,3 @@ def openmp() -> Any:
 
     library = ctypes.CDLL(torch._C.__file__)
     return library if hasattr(library, "GOMP_parallel") else None
-
-
-@functools.cache
-def tune_process() -> None:
-    """Settings that outlive a call, and so belong to the command line only."""
-    gc.disable()  # collecting takes a fifth of the imports' time, and finds nothing
-    import pytorch_lightning  # noqa: F401
-    import torch
-
-    gc.freeze()
-    gc.enable()
-    atexit.register(gc.unfreeze)  # or some of torch's libraries report frozen objects as leaks
-    torch.set_flush_denormal(True)  # threads inherit it, so this comes before torch's first use
-    if platform.libc_ver()[0] != "glibc":
-        return
-    # Keep freed tensors in the heap: faulting their pages in again costs more than some layers.
-    libc = ctypes.CDLL(None)
-    libc.mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
-    libc.mallopt(_M_MMAP_MAX, 0)
-    # Ask for huge pages in the heap's next gigabyte, which takes no memory until it is used.
-    libc.malloc.restype = ctypes.c_void_p
-    if start := libc.malloc(_GIGABYTE):
-        page = ctypes.c_void_p(start - start % mmap.PAGESIZE)
-        libc.madvise(page, ctypes.c_size_t(_GIGABYTE), _MADV_HUGEPAGE)
-        libc.free(ctypes.c_void_p(start))

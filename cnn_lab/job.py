@@ -6,10 +6,9 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
-from torch import Tensor
-
 from cnn_lab import claims
-from cnn_lab.console import command, format_scores, shown
+from cnn_lab.console import command, format_scores, progress_bar, shown
+from cnn_lab.data.dataset import Dataset
 from cnn_lab.data.module import ImageData
 from cnn_lab.data.sources import load_dataset
 from cnn_lab.describe import data_line, model_line
@@ -17,10 +16,11 @@ from cnn_lab.errors import UserError
 from cnn_lab.inference.model import Model
 from cnn_lab.monitor.loggers import logger_factory
 from cnn_lab.ranks import is_writer
-from cnn_lab.runs import Health, Result, Resume, RunFolder, SplitName, Status
+from cnn_lab.runs import Health, Result, Resume, RunFolder, SplitRow, Status
 from cnn_lab.settings import Settings
 from cnn_lab.settings.overrides import flatten
 from cnn_lab.signals import HeldSignals, Interrupted
+from cnn_lab.storage import write_text
 from cnn_lab.training import checkpoints, cluster, machine
 from cnn_lab.training.checkpoints import Progress
 from cnn_lab.training.loop import check_trainable, fit
@@ -36,12 +36,7 @@ class Job:
         """With `stored`, go on from that folder's split and last checkpoint."""
         self.settings = settings
         self.result = stored.result if stored and stored.started else Result()
-        recorded = stored.read_split() if stored else None
-        classes = self.result.classes or None
-        dataset = load_dataset(settings.data, settings.model.image_size, recorded, classes)
-        if recorded and stored and not stored.started:  # a sweep stores a job's split alone
-            listed = load_dataset(settings.data, settings.model.image_size)
-            dataset = replace(dataset, skipped=listed.skipped, notes=listed.notes)
+        dataset = self._load_data(stored.read_split() if stored else None)
         self.data = ImageData(settings, dataset)
         self.loggers = [logger_factory(name, given) for name, given in settings.loggers.items()]
         self.progress = Progress()
@@ -56,6 +51,15 @@ class Job:
             self.result.skipped = self.result.skipped or dataset.skipped
         check_trainable(self.classifier, self.data)
 
+    def _load_data(self, recorded: list[SplitRow] | None) -> Dataset:
+        data, size = self.settings.data, self.settings.model.image_size
+        if self.result.classes:
+            return load_dataset(data, size, recorded, self.result.classes)
+        dataset = load_dataset(data, size)
+        if recorded and recorded != dataset.split_rows():  # it changed after the sweep's check
+            return replace(load_dataset(data, size, recorded), skipped=dataset.skipped)
+        return dataset
+
     def _restore(self, run: RunFolder) -> None:
         dataset = self.data.dataset
         dataset.require_counts(self.result.counts)
@@ -66,7 +70,7 @@ class Job:
             )
         checkpoint = checkpoints.read(run.last_checkpoint)
         self.classifier = Classifier(self.settings, dataset.classes, dataset.multi_label)
-        checkpoints.load_weights(self.classifier, checkpoint, run)
+        checkpoints.load_weights(self.classifier, checkpoint["state_dict"], run)
         self.classifier.optimizer_state = checkpoint["optimizer_states"][0]["state"]
         self.progress = Progress.model_validate(checkpoint["progress"])
 
@@ -91,7 +95,7 @@ class Job:
         """Train as one of the processes that write nothing."""
         signals = HeldSignals()
         with machine.configured(self.environment.threads), signals.holding():
-            fit(Supervisor(self.classifier, self.data, self.progress, signals, None, None), False)
+            fit(Supervisor(self.classifier, self.data, self.progress, signals))
         signals.deliver()
 
     def train(
@@ -102,6 +106,8 @@ class Job:
         prefix: str = "",
     ) -> None:
         """Train in `run`, which the caller has locked. A `prefix` marks a sweep's lines."""
+        if not is_writer():
+            return self.follow()
         result, signals = self.result, HeldSignals()
         loggers = [make(run.path) for make in self.loggers]
         if run.started:
@@ -115,15 +121,17 @@ class Job:
         for partial in run.path.glob("**/.*.partial"):  # left by a kill
             partial.unlink()
         recorder = Recorder(run, result, self.classifier, self.data, self.progress, loggers, prefix)
-        supervisor = Supervisor(
-            self.classifier, self.data, self.progress, signals, recorder, pruner
-        )
         try:
             with machine.configured(self.environment.threads):
                 self._introduce(recorder)
                 recorder.save_if_best()
-                with signals.holding(), cluster.processes(self.settings.trainer, run.path):
-                    stop = fit(supervisor, show_bar=not prefix)
+                with (
+                    signals.holding(),
+                    cluster.processes(self.settings.trainer, run.path),
+                    progress_bar("Training", self.data.total_steps, self.progress.step) as advance,
+                ):
+                    parts = self.classifier, self.data, self.progress, signals
+                    stop = fit(Supervisor(*parts, recorder, pruner, advance))
                 if signals.received and (not stop or stop.status == "interrupted"):
                     self._abandon(recorder, "interrupted", "Interrupted.")
                 else:
@@ -174,20 +182,17 @@ class Job:
         run, result, dataset = recorder.run, self.result, self.data.dataset
         if not stop or stop.status != "diverged":
             recorder.judge()
-        model = None
-        logits: dict[SplitName, Tensor] = {}
+        model, scored = None, {}
         if recorder.saved_step:
-            checkpoints.load_weights(self.classifier, checkpoints.read_best(run), run)
-            model = Model(self.classifier.to(machine.accelerator(self.settings.trainer)))
-            for split in ("val", "test"):
-                if dataset.counts[split]:
-                    scores, logits[split] = model.evaluate(dataset, split)
-                    setattr(result, split, scores)
+            model = Model(run, self.settings, machine.accelerator(self.settings.trainer))
+            scored = model.evaluate(dataset)
+        for split, (scores, _) in scored.items():
+            setattr(result, split, scores)
         result.status, result.reason = (stop.status, stop.reason) if stop else ("finished", None)
         final = {
             f"final/{split}_{name}": value
-            for split in logits
-            for name, value in getattr(result, split).items()
+            for split, (scores, _) in scored.items()
+            for name, value in scores.items()
             if value is not None
         }
         recorder.journal.end(
@@ -196,9 +201,9 @@ class Job:
         recorder.write_result()
         self._sum_up(recorder)
         try:
-            from cnn_lab.report.run_page import write_run_report
+            from cnn_lab.report.run_page import run_page
 
-            write_run_report(run, model, dataset, logits)
+            write_text(run.report_file, run_page(run, model, dataset, scored))
         except Exception as error:  # a page is never worth a run
             recorder.say(f"The report could not be drawn: {error!r}", "yellow")
 

@@ -5,8 +5,7 @@ from collections.abc import Sequence
 from cnn_lab import claims
 from cnn_lab.console import command, console, shown
 from cnn_lab.errors import UserError
-from cnn_lab.hardware import tune_process
-from cnn_lab.ranks import is_writer
+from cnn_lab.process import importing_torch
 from cnn_lab.runs import RunFolder
 from cnn_lab.settings import Settings
 from cnn_lab.settings.compose import Composer
@@ -35,14 +34,9 @@ def resume(run: RunFolder, words: Sequence[str], composer: Composer, trust_code:
         console.print(f"{shown(run.path)} is finished. To train further: {_further(run, stored)}")
         return
 
-    tune_process()
-
-    from cnn_lab.data.module import ImageData
-    from cnn_lab.job import Job
-
-    if not is_writer():
-        Job(settings, run).settle().follow()
-        return
+    with importing_torch():
+        from cnn_lab.data.module import ImageData
+        from cnn_lab.job import Job
     with claims.locked(run.path):
         job = Job(settings, run).settle()
         done, total = job.progress.step, job.data.total_steps

@@ -14,11 +14,12 @@ from cnn_lab.console import command
 from cnn_lab.errors import UserError
 from cnn_lab.settings import Settings
 from cnn_lab.settings.validation import imported_code, validate
-from cnn_lab.storage import from_cell, to_cell, user_path, write_text
+from cnn_lab.storage import from_cell, user_path, write_csv, write_text
 
 FORMAT = 1
 
 SplitName = Literal["train", "val", "test"]
+SCORED: tuple[SplitName, ...] = ("val", "test")
 Status = Literal["running", "finished", "interrupted", "diverged", "pruned", "failed"]
 Verdict = Literal["healthy", "warning", "broken"]
 Scores = dict[str, float | None]
@@ -202,13 +203,9 @@ class RunFolder:
         ]
 
     def write_split(self, rows: list[SplitRow]) -> None:
-        if not rows:
-            return
-        text = io.StringIO()
-        writer = csv.writer(text)
-        writer.writerow(["path", "label", "split"])
-        writer.writerows([to_cell(r.path), to_cell(_join_labels(r.labels)), r.split] for r in rows)
-        write_text(self.split_file, text.getvalue())
+        if rows:
+            cells = ((row.path, _join_labels(row.labels), row.split) for row in rows)
+            write_csv(self.split_file, [("path", "label", "split"), *cells])
 
     def read_metrics(self) -> list[dict[str, float]]:
         """The rows of `metrics.csv`, without their empty cells."""

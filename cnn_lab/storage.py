@@ -1,11 +1,13 @@
 """Where things are kept, files that are whole or absent, and CSV cells that stay text."""
 
+import csv
+import io
 import os
 import secrets
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 import platformdirs
 
@@ -40,6 +42,12 @@ def atomic_write(path: Path) -> Iterator[BinaryIO]:
 def write_text(path: Path, text: str) -> None:
     with atomic_write(path) as file:
         file.write(text.encode(errors="surrogateescape"))
+
+
+def write_csv(path: Path, rows: Iterable[Iterable[Any]]) -> None:
+    text = io.StringIO()
+    csv.writer(text).writerows([to_cell(c) if isinstance(c, str) else c for c in r] for r in rows)
+    write_text(path, text.getvalue())
 
 
 def to_cell(text: str) -> str:

@@ -52,8 +52,9 @@ def test_cores_follow_affinity_without_importing_torch():
 
 def test_tuning_flushes_denormals_on_every_thread():
     assert python(
-        "import torch; from cnn_lab import hardware\n"
-        "hardware.tune_process(); torch.set_num_threads(2)\n"
+        "from cnn_lab import process; process.own()\n"
+        "with process.importing_torch(): import torch\n"
+        "torch.set_num_threads(2)\n"
         "print(int((torch.full((1_000_000,), 1e-30) * 1e-10).view(torch.int32).count_nonzero()))"
     ) == ["0"]
 

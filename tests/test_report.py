@@ -15,8 +15,7 @@ import cnn_lab
 from cnn_lab.cli import use
 from cnn_lab.cli.arguments import parse_arguments
 from cnn_lab.data.dataset import Dataset
-from cnn_lab.inference.evaluation import evaluate
-from cnn_lab.inference.model import Model
+from cnn_lab.inference.own_data import load_own
 from cnn_lab.report import charts
 from cnn_lab.report.classes import Breakdown
 from cnn_lab.report.run_page import sections
@@ -95,11 +94,6 @@ def sweep(tmp_path_factory, run):
     return sweep
 
 
-@pytest.fixture(autouse=True)
-def untuned(monkeypatch):
-    monkeypatch.setattr(use, "tune_process", lambda: None)
-
-
 def report(*words):
     return use.report_command(parse_arguments(["report", *map(str, words)])[1])
 
@@ -150,8 +144,8 @@ def test_a_page_of_1000_classes_and_100_blocks_stays_small(large_run):
 def test_scores_per_class_agree_with_scikit_learn(request, name):
     run = request.getfixturevalue(name)
     model = cnn_lab.load(run)
-    evaluation = evaluate(run, model, model.settings)
-    dataset, logits = evaluation.dataset, evaluation.logits["val"]
+    dataset = load_own(run, model, model.settings.data)
+    logits = model.evaluate(dataset)["val"].logits
     breakdown = Breakdown(model, dataset, "val", logits)
     truth = dataset.labels[dataset.splits["val"]]
     said = (logits > 0 if model.multi_label else logits.argmax(1)).numpy()
@@ -189,7 +183,7 @@ def test_a_page_that_cannot_be_drawn_costs_no_run(tmp_path, monkeypatch):
     monkeypatch.setattr(Breakdown, "mistakes", lambda self: 1 / 0)
     run = train(tmp_path, "data=demo", "data.images=44")
     assert run.result.status == "finished" and not run.report_file.exists()
-    assert Model.open(run).classes == run.result.classes
+    assert cnn_lab.load(run).classes == run.result.classes
 
 
 def test_report_draws_an_interrupted_run_and_its_findings(run):

@@ -12,6 +12,7 @@ from cnn_lab.report.ranking import rank
 from cnn_lab.runs import Result, RunFolder
 from cnn_lab.settings.compose import Composer
 from cnn_lab.settings.overrides import parse
+from cnn_lab.storage import write_csv
 from cnn_lab.sweeps.folder import SweepFolder
 from cnn_lab.sweeps.sweep import resume_sweep, start_sweep
 
@@ -173,7 +174,8 @@ def test_ranking_is_honest(first, second, leader, note):
     board = rank(jobs)
     assert board.rows[0].labels == {"loss": leader}
     assert note in board.notes[0]
-    assert ",'=a," in board.csv()
+    write_csv(Path("board.csv"), board.cells()[1])
+    assert ",'=a," in Path("board.csv").read_text()
 
 
 def test_different_data_is_not_ranked():

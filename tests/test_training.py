@@ -162,7 +162,7 @@ def test_clipping_bounds_the_step_and_frozen_blocks_stay():
 
 def test_the_average_trails_the_weights_and_is_what_is_used():
     run = cnn_lab.train(*SMOKE, "trainer.ema=0.9")
-    stored, used = weights(run.best_checkpoint), cnn_lab.load(run).classifier.final_network
+    stored, used = weights(run.best_checkpoint), cnn_lab.load(run).network
     average = stored["average.blocks.conv1.weight"]
     assert 0 < (average - stored["network.blocks.conv1.weight"]).norm() < 0.2 * average.norm()
     assert torch.equal(used.leaves()["conv1"].weight.cpu(), average)

@@ -2,6 +2,7 @@ import csv
 import io
 import json
 import logging
+import os
 import shutil
 import subprocess
 import sys
@@ -9,17 +10,18 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import running
 import torch
 from PIL import Image
 
 import cnn_lab
-from cnn_lab.cli import use
 from cnn_lab.cli.arguments import parse_arguments
 from cnn_lab.cli.commands import COMMANDS
 from cnn_lab.data.images import decode
 from cnn_lab.errors import UserError
 from cnn_lab.inference import export
 from cnn_lab.inference.explain import grad_cam
+from cnn_lab.runs import RunFolder
 
 CLASSES = ["=red", "green, lime", "青"]  # in the order of the channels
 QUICK = ("data.batch_size=8", "data.val_fraction=0.25", "trainer.threads=1", "trainer.max_epochs=4")
@@ -96,9 +98,8 @@ def frozen_run(tmp_path_factory, photos):
 
 
 @pytest.fixture
-def cli(capsys, monkeypatch):
+def cli(capsys):
     """A command in this process: its status, standard output and standard error."""
-    monkeypatch.setattr(use, "tune_process", lambda: None)
 
     def call(*words):
         capsys.readouterr()
@@ -133,6 +134,21 @@ def test_eval_follows_the_split_when_the_data_has_moved_and_grown(cli, run, phot
     found = scores(cli, run, "data=folder", f"data.root={moved}")
     assert found["counts"] == run.result.counts
     assert found["val"] == pytest.approx(run.result.val, rel=1e-5)
+
+
+def test_an_unfinished_runs_moved_training_images_are_never_scored(cli, run, photos):
+    unfinished = RunFolder(shutil.copytree(run, "unfinished"))
+    unfinished.write_result(run.result.model_copy(update={"status": "interrupted", "val": None}))
+    found = scores(cli, unfinished, f"data.root={shutil.copytree(photos, 'moved')}")
+    assert (found["val"], found["test"]) == (pytest.approx(run.result.val, rel=1e-5), None)
+
+
+@pytest.mark.parametrize("words", ["predict RUN PHOTOS", "eval RUN", "report RUN -o page.html"])
+def test_using_a_model_does_not_wait_for_lightning(run, photos, words):
+    words = [{"RUN": run.path, "PHOTOS": photos}.get(word, word) for word in words.split()]
+    imports = running.cli(*words, env=os.environ | {"PYTHONPROFILEIMPORTTIME": "1"}).stderr
+    assert "torch.nn" in imports
+    assert "lightning" not in imports and "torchmetrics" not in imports
 
 
 def test_other_images_under_the_same_names_are_scored_whole(cli, run, others):
@@ -229,7 +245,7 @@ def test_explain_writes_a_picture_for_each_row(cli, request, name, photos):
 def test_grad_cam_equals_the_class_activation_map_of_a_backbone(frozen_run, photos):
     model = cnn_lab.load(frozen_run)
     image = torch.tensor(decode(photos / "青/0.png", 64, "crop")[None])
-    network = model.classifier.final_network
+    network = model.network
     backbone, head = network.leaves().values()
     with torch.no_grad():
         inputs = (network.normalize(image) - backbone.mean) / backbone.std
@@ -237,7 +253,7 @@ def test_grad_cam_equals_the_class_activation_map_of_a_backbone(frozen_run, phot
         maps = torch.einsum("kc,chw->khw", head.weight, features).relu()
     index = int(maps.amax((1, 2)).argmax())
     expected = (maps[index] / maps[index].max()).numpy()
-    np.testing.assert_allclose(grad_cam(model, image, [index])[0], expected, atol=1e-4)
+    np.testing.assert_allclose(grad_cam(model, image.numpy(), [index])[0], expected, atol=1e-4)
 
 
 def test_python_predicts_from_every_kind_of_input(run, photos):

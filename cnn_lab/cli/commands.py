@@ -9,7 +9,7 @@ from omegaconf import OmegaConf
 from cnn_lab import api
 from cnn_lab.cli import use
 from cnn_lab.errors import UserError, suggest
-from cnn_lab.hardware import tune_process
+from cnn_lab.process import importing_torch
 from cnn_lab.ranks import is_writer
 from cnn_lab.resume import resume
 from cnn_lab.runs import RunFolder
@@ -36,7 +36,7 @@ def train_command(arguments: Namespace) -> int:
         from cnn_lab.sweeps.sweep import start_sweep
 
         return int(not start_sweep(composer, overrides))
-    return _status(api.start_run(composer.settings(overrides), overrides, composer, tune_process))
+    return _status(api.start_run(composer.settings(overrides), overrides, composer))
 
 
 def _print_config(composer: Composer, overrides: Overrides, arguments: Namespace) -> None:
@@ -57,9 +57,9 @@ def describe_command(arguments: Namespace) -> int:
 
     dataset = load_dataset(settings.data, settings.model.image_size)
 
-    from cnn_lab.describe import describe
-    from cnn_lab.network import Network
-
+    with importing_torch():
+        from cnn_lab.describe import describe
+        from cnn_lab.network import Network
     describe(settings, dataset, Network(settings.model, len(dataset.classes)))
     return 0
 
@@ -79,9 +79,7 @@ def resume_command(arguments: Namespace) -> int:
 def repeat_command(arguments: Namespace) -> int:
     composer, overrides = _composer(arguments), parse(arguments.overrides)
     stored = RunFolder(arguments.run).read_settings(arguments.trust_code)
-    return _status(
-        api.start_run(composer.revise(stored, overrides), overrides, composer, tune_process)
-    )
+    return _status(api.start_run(composer.revise(stored, overrides), overrides, composer))
 
 
 COMMANDS: dict[str, Callable[[Namespace], int]] = {

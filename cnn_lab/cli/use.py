@@ -6,24 +6,20 @@ import os
 import sys
 from argparse import Namespace
 from pathlib import Path
-from typing import TYPE_CHECKING
 
+from cnn_lab import api
 from cnn_lab.console import command, console, errors, format_scores, shown
 from cnn_lab.errors import UserError
-from cnn_lab.hardware import tune_process
+from cnn_lab.process import importing_torch
 from cnn_lab.report.ranking import differences, rank
-from cnn_lab.runs import RunFolder
+from cnn_lab.runs import SCORED, RunFolder
 from cnn_lab.settings import Settings
 from cnn_lab.settings.compose import Composer
 from cnn_lab.settings.overrides import Overrides, parse
 from cnn_lab.storage import to_cell, write_text
 from cnn_lab.sweeps.folder import SweepFolder
 
-if TYPE_CHECKING:
-    from cnn_lab.inference.model import Model
-
 _TRAINER_KEYS = ("trainer.tta", "trainer.threads", "trainer.accelerator", "trainer.fast_kernels")
-_OTHER_DATA = "Other data than the run's own, scored whole."
 _SPLIT_KEYS = ("data.val_fraction", "data.split_seed", "data.folds", "data.fold")
 
 
@@ -31,36 +27,40 @@ def eval_command(arguments: Namespace) -> int:
     run, overrides = _one_run(arguments.run), parse(arguments.overrides)
     composer = Composer(arguments.config_dir, arguments.config_name)
     settings = _for_scoring(run.read_settings(arguments.trust_code), overrides, composer)
-    model = _open(run, arguments.trust_code)
+    model = api.load(run, arguments.trust_code)
 
     import torch
 
-    from cnn_lab.inference.evaluation import SCORED, evaluate
+    from cnn_lab.data.sources import load_for_scoring
+    from cnn_lab.inference.own_data import is_own, load_own
     from cnn_lab.training.machine import accelerator
 
     # The run's own devices, threads and batch size suited training, maybe on another machine.
     if "trainer.accelerator" in overrides:
-        model.classifier.to(accelerator(settings.trainer.model_copy(update={"devices": 1})))
+        model.network.to(accelerator(settings.trainer.model_copy(update={"devices": 1})))
     if "trainer.threads" in overrides and settings.trainer.threads:
         torch.set_num_threads(settings.trainer.threads)
     if "data.batch_size" in overrides:
         model.batch_size = settings.data.batch_size
-    evaluation = evaluate(run, model, settings)
-    dataset, scores = evaluation.dataset, evaluation.scores
-    counts = run.result.counts if evaluation.is_own else dataset.counts
+    if is_own(run, model, settings.data):
+        dataset, counts = load_own(run, model, settings.data), run.result.counts
+        errors.print("The run's own data, split as in training.")
+    else:
+        size = settings.model.image_size
+        dataset = load_for_scoring(settings.data, size, model.classes, model.multi_label)
+        counts = dataset.counts
+        errors.print("Other data than the run's own, scored whole.")
     for skipped in dataset.skipped:
         errors.print(f"Skipped {skipped.path}: {skipped.reason}", style="yellow")
     for note in dataset.notes:
         errors.print(note)
+    model.settings = settings
+    scores = {split: scored.scores for split, scored in model.evaluate(dataset).items()}
     if arguments.json:
-        if not evaluation.is_own:
-            errors.print(_OTHER_DATA)
         fields: dict[str, object] = {"metric": run.result.metric, "counts": counts}
         fields |= {split: scores.get(split) for split in SCORED}
         print(json.dumps(fields | {"skipped": [file.model_dump() for file in dataset.skipped]}))
         return 0
-    own = "The run's own data, split as in training."
-    console.print(own if evaluation.is_own else _OTHER_DATA)
     for split, values in scores.items():
         name = "Validation" if split == "val" else "Test"
         console.print(f"{name} ({dataset.counts[split]:,} images): {format_scores(values)}")
@@ -91,14 +91,13 @@ def _for_scoring(stored: Settings, overrides: Overrides, composer: Composer) -> 
 
 def predict_command(arguments: Namespace) -> int:
     run, folder = _one_run(arguments.run), arguments.explain
-    run.read_settings(arguments.trust_code)
     if arguments.top is not None and arguments.top < 1:
         raise UserError(f"--top must be 1 or more, not {arguments.top}.")
     if not any(map(os.path.lexists, arguments.paths)):
         raise UserError(f"{arguments.paths[0]} does not exist. Name images, or folders of them.")
     if folder and folder.exists() and not folder.is_dir():
         raise UserError(f"--explain {folder} is a file. Name a folder for the pictures.")
-    model = _open(run, arguments.trust_code)
+    model = api.load(run, arguments.trust_code)
 
     from cnn_lab.inference.explain import save_explanation
 
@@ -127,14 +126,14 @@ def predict_command(arguments: Namespace) -> int:
 
 def export_command(arguments: Namespace) -> int:
     run, file = _one_run(arguments.run), arguments.file.absolute()
-    run.read_settings(arguments.trust_code)
     _check_output(file, ".onnx")
-    model = _open(run, arguments.trust_code)
+    model = api.load(run, arguments.trust_code)
 
     from cnn_lab.inference.export import ExportError, export
 
     try:
-        difference = export(model, file)
+        with importing_torch():  # the exporter imports as much again
+            difference = export(model, file)
     except ExportError as error:
         errors.print(f"Error: {error}\n{shown(file)} was not written.")
         return 1
@@ -181,19 +180,17 @@ def _runs_in(folder: SweepFolder) -> list[RunFolder]:
 def _report_run(run: RunFolder, page: Path, trust_code: bool) -> bool:
     """Draw what the folder and the data still allow. False where `page` already shows more."""
     settings, _ = run.read_settings(trust_code), run.result  # either may refuse the folder
-    tune_process()
-
-    from cnn_lab.inference.evaluation import evaluate
-    from cnn_lab.report.run_page import run_page, sections
-
-    model, dataset, logits = None, None, {}
+    with importing_torch():
+        from cnn_lab.inference.own_data import load_own
+        from cnn_lab.report.run_page import run_page, sections
+    model, dataset, scored = None, None, {}
     try:
-        model = _open(run, trust_code)
-        evaluation = evaluate(run, model, settings)
-        dataset, logits = evaluation.dataset, evaluation.logits
+        model = api.load(run, trust_code)
+        dataset = load_own(run, model, settings.data)
+        scored = model.evaluate(dataset)
     except UserError as error:
         errors.print(f"The run's {'data' if model else 'model'} is not available: {error}")
-    html = run_page(run, model, dataset, logits)
+    html = run_page(run, model, dataset, scored)
     if page == run.report_file and page.is_file() and dataset is None:
         old = page.read_text("utf-8", "replace")
         if sections(old) - sections(html):
@@ -213,11 +210,3 @@ def _one_run(path: Path) -> RunFolder:
         first = shown(sweep.job(0).path)
         raise UserError(f"{path} is a sweep. Name one of its runs, such as {first}.")
     return RunFolder(path)
-
-
-def _open(run: RunFolder, trust_code: bool) -> "Model":
-    tune_process()
-
-    from cnn_lab.inference.model import Model
-
-    return Model.open(run, trust_code)

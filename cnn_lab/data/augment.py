@@ -1,10 +1,14 @@
 """Augment a whole batch at once. Each image has its own draws, all from the caller's generator."""
 
+from collections.abc import Callable
+
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from cnn_lab.settings.augment import AugmentSettings
+from cnn_lab.settings.training import TestViews
 
 _MOST_STRETCH = 4 / 3
 _NOTHING = AugmentSettings()
@@ -37,6 +41,18 @@ def augment(
         pixel_loops.mix(pixels, blends, boxes)
         labels = _mixed_labels(labels.numpy(), shares, classes)
     return torch.from_numpy(pixels.reshape(source.shape)), labels
+
+
+def mean_over_views(forward: Callable[[Tensor], Tensor], images: Tensor, tta: TestViews) -> Tensor:
+    """Test-time augmentation: the logits, averaged over 1, 2 or 6 views."""
+    views = [images]
+    if tta == "flip_shift":
+        padded = F.pad(images.float().permute(0, 3, 1, 2), (1, 1, 1, 1), "reflect")
+        padded = padded.permute(0, 2, 3, 1).to(images.dtype)
+        views += [padded[:, :-2, :-2].contiguous(), padded[:, 2:, 2:].contiguous()]
+    if tta != "none":
+        views += [view.flip(2) for view in views]
+    return torch.stack([forward(view) for view in views]).mean(0)
 
 
 def _windows(

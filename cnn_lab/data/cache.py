@@ -17,7 +17,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from cnn_lab.data.home import progress, writing
+from cnn_lab.console import progress_bar
+from cnn_lab.data.home import writing
 from cnn_lab.data.images import Decoded, decode_with_details
 from cnn_lab.errors import UserError
 from cnn_lab.settings.data import Resize
@@ -41,7 +42,7 @@ class Entry(NamedTuple):
 def stamp(path: str | Path) -> str:
     """Changes with the file, even if a tool puts its modification time back."""
     try:
-        status = os.stat(path)  # noqa: PTH116 - pathlib would triple the time of a warm start
+        status = os.stat(path)  # noqa: PTH116
     except (OSError, ValueError):
         return "missing"
     return f"{status.st_size}-{status.st_mtime_ns}-{status.st_ctime_ns}"
@@ -51,8 +52,7 @@ def cached_files(
     root: Path, paths: list[str], size: int, resize: Resize
 ) -> tuple[np.ndarray, list[Entry]]:
     """The pixels, and each path's entry. The array may hold rows that no entry names."""
-    base = os.fspath(root)
-    stamps = {path: stamp(os.path.join(base, path)) for path in paths}  # noqa: PTH118
+    stamps = {path: stamp(_joined(root, path)) for path in paths}
     with _claimed(root, size, resize) as folder:
         cache = _FileCache(folder, size)
         known = cache.entries
@@ -97,7 +97,7 @@ class _FileCache:
 
     def drop_stale(self, root: Path) -> None:
         """Forget changed files, and copy the rest afresh once they fill under two thirds."""
-        self.entries = {p: e for p, e in self.entries.items() if e.stamp == stamp(root / p)}
+        self.entries = {p: e for p, e in self.entries.items() if e.stamp == stamp(_joined(root, p))}
         live = {path: entry for path, entry in self.entries.items() if entry.problem is None}
         if 3 * len(live) < 2 * self.rows:
             old = self.pixels()
@@ -113,9 +113,9 @@ class _FileCache:
 
     def add(self, root: Path, stamps: dict[str, str], resize: Resize) -> None:
         _check_room(self.folder, len(stamps), self.size)
-        results = decode_with_details((root / path for path in stamps), self.size, resize)
+        results = decode_with_details((_joined(root, path) for path in stamps), self.size, resize)
         saved = time.monotonic()
-        with self.file.open("r+b") as file, progress("Decoding images", len(stamps)) as advance:
+        with self.file.open("r+b") as file, progress_bar("Decoding images", len(stamps)) as advance:
             file.seek(self.rows * self.row_bytes)
             for (path, current), result in zip(stamps.items(), results, strict=True):
                 if isinstance(result, Decoded):
@@ -185,6 +185,10 @@ def _mapped(file: Path, count: int, size: int) -> np.ndarray:
     return (
         np.asarray(np.memmap(file, np.uint8, "r", shape=shape)) if count else np.empty(shape, "B")
     )
+
+
+def _joined(root: Path, path: str) -> str:
+    return os.path.join(root, path)  # noqa: PTH118 - pathlib would triple the time of a warm start
 
 
 def _short_hash(text: str) -> str:

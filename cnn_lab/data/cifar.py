@@ -10,10 +10,11 @@ from pathlib import Path
 
 import numpy as np
 
+from cnn_lab.console import progress_bar
 from cnn_lab.data.cache import cached_array, stamp
 from cnn_lab.data.dataset import Dataset
 from cnn_lab.data.folder import scan
-from cnn_lab.data.home import progress, writing
+from cnn_lab.data.home import whole_folder, writing
 from cnn_lab.data.images import decode_many
 from cnn_lab.errors import UserError
 from cnn_lab.settings.data import Cifar10
@@ -90,7 +91,7 @@ def _records(file: Path) -> np.ndarray:
 
 
 def _pixels(batches: list[np.ndarray], size: int) -> Iterator[np.ndarray]:
-    with progress("Preparing CIFAR-10", sum(map(len, batches))) as advance:
+    with progress_bar("Preparing CIFAR-10", sum(map(len, batches))) as advance:
         for batch in batches:
             images = batch[:, 1:].reshape(-1, 3, 32, 32).transpose(0, 2, 3, 1)
             for pixels in [images] if size == 32 else decode_many(images, size, "stretch"):
@@ -163,7 +164,7 @@ def _download(url: str, target: Path, by_hand: Path) -> None:
         try:
             with urllib.request.urlopen(url, timeout=TIMEOUT_SECONDS) as response:
                 total = int(response.headers.get("Content-Length", 0))
-                with progress("Downloading CIFAR-10", total or None) as advance:
+                with progress_bar("Downloading CIFAR-10", total or None) as advance:
                     while chunk := response.read(1 << 16):
                         advance(file.write(chunk))
                         if max(total, file.tell()) > MAX_BYTES:
@@ -179,11 +180,8 @@ def _download(url: str, target: Path, by_hand: Path) -> None:
 
 
 def _unpack(archive: Path, folder: Path, source: str, official: bool) -> None:
-    """Only the six known names are written, and `folder` appears whole or not at all."""
-    partial = folder.with_name(f".{folder.name}.partial")
-    shutil.rmtree(partial, ignore_errors=True)
-    partial.mkdir()
-    try:
+    """Only the six known names are written."""
+    with whole_folder(folder) as partial:
         names = _extract(archive, partial, source)
         if not _has_batches(partial):
             _refuse_other_editions(source, names)
@@ -194,13 +192,6 @@ def _unpack(archive: Path, folder: Path, source: str, official: bool) -> None:
                     f"{name} from {source} is missing or fails CIFAR-10's checksum. Fetch it "
                     "again or, if it is another archive on purpose, give its data.sha256."
                 )
-        folder.mkdir(exist_ok=True)
-        for other in list(folder.iterdir()):  # whatever the user left there stays
-            other.replace(partial / other.name)
-        folder.rmdir()
-        partial.replace(folder)
-    finally:
-        shutil.rmtree(partial, ignore_errors=True)
 
 
 def _extract(archive: Path, folder: Path, source: str) -> list[str]:

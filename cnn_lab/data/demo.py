@@ -1,18 +1,17 @@
 """Draw the demo data: shapes on soft backgrounds, as class folders or with a table of labels."""
 
 import colorsys
-import csv
-import shutil
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
 from PIL import Image, ImageDraw
 
-from cnn_lab.data.home import progress, writing
+from cnn_lab.console import progress_bar
+from cnn_lab.data.home import whole_folder, writing
 from cnn_lab.hardware import available_cores
 from cnn_lab.settings.data import Csv, DataSettings, Demo, Folder
-from cnn_lab.storage import data_home
+from cnn_lab.storage import data_home, write_csv
 
 VERSION = 1
 """Raise this when the pictures change."""
@@ -72,7 +71,8 @@ def drawn(data: Demo) -> Folder | Csv:
     if not root.is_dir():
         with writing(root):
             if not root.is_dir():
-                _draw_all(data, root)
+                with whole_folder(root) as partial:
+                    _draw_all(data, partial)
     common = data.model_dump(include=set(DataSettings.model_fields) - {"type"})
     if data.multi_label:
         return Csv(**common, table=root / "labels.csv", multi_label=True, label_separator="|")
@@ -80,10 +80,8 @@ def drawn(data: Demo) -> Folder | Csv:
 
 
 def _draw_all(data: Demo, root: Path) -> None:
-    partial = root.with_name(f".{root.name}.partial")
-    shutil.rmtree(partial, ignore_errors=True)
     for folder in ["images"] if data.multi_label else SHAPES:
-        (partial / folder).mkdir(parents=True)
+        (root / folder).mkdir()
 
     def draw(number: int) -> tuple[str, str]:
         rng = np.random.default_rng([data.multi_label, number])
@@ -95,21 +93,19 @@ def _draw_all(data: Demo, root: Path) -> None:
             names = [list(SHAPES)[number % len(SHAPES)]]
             places = [(_jitter(rng, 0.1), rng.uniform(0.25, 0.36))]
         path = f"{'images' if data.multi_label else names[0]}/{number:05}.jpg"
-        _picture(rng, names, places).save(partial / path, quality=92)
+        _picture(rng, names, places).save(root / path, quality=92)
         return path, "|".join(names)
 
     rows = []
     with (
         ThreadPoolExecutor(available_cores()) as pool,
-        progress("Drawing the demo data", data.images) as advance,
+        progress_bar("Drawing the demo data", data.images) as advance,
     ):
         for row in pool.map(draw, range(data.images)):
             rows.append(row)
             advance(1)
     if data.multi_label:
-        with (partial / "labels.csv").open("w", newline="", encoding="utf-8") as file:
-            csv.writer(file).writerows([("path", "labels"), *rows])
-    partial.replace(root)
+        write_csv(root / "labels.csv", [("path", "labels"), *rows])
 
 
 def _picture(

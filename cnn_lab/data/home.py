@@ -1,7 +1,7 @@
-"""Making something in the data home: the lock on it, and the progress bar."""
+"""Making something in the data home, safely."""
 
-import sys
-from collections.abc import Callable, Iterator
+import shutil
+from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -25,14 +25,17 @@ def writing(target: Path) -> Iterator[None]:
 
 
 @contextmanager
-def progress(label: str, total: int | None) -> Iterator[Callable[[int], None]]:
-    """Yields the function that advances a bar, which only a terminal shows."""
-    if not (sys.stderr and sys.stderr.isatty()):
-        yield lambda _: None
-        return
-    from rich.console import Console
-    from rich.progress import Progress
-
-    with Progress(console=Console(stderr=True), transient=True, redirect_stdout=False) as bar:
-        task = bar.add_task(label, total=total)
-        yield lambda amount: bar.advance(task, amount)
+def whole_folder(target: Path) -> Iterator[Path]:
+    """A folder to fill, which then becomes `target`: that appears whole or not at all."""
+    partial = target.with_name(f".{target.name}.partial")
+    shutil.rmtree(partial, ignore_errors=True)  # left by a kill
+    partial.mkdir()
+    try:
+        yield partial
+        if target.is_dir():
+            for other in list(target.iterdir()):  # whatever the user left there stays
+                other.replace(partial / other.name)
+            target.rmdir()
+        partial.replace(target)
+    finally:
+        shutil.rmtree(partial, ignore_errors=True)

@@ -7,7 +7,6 @@ import itertools
 import os
 import struct
 import warnings
-from collections import ChainMap
 from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -26,6 +25,9 @@ BACKGROUND = "white"
 # Pillow knows more, among them EPS, which it would hand to Ghostscript.
 _FORMATS = ("PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "PPM", "JPEG2000")
 _LEAST_DRAFTED_SIDE = 256
+_LEAST_THREADED_PIXELS = (
+    96**2
+)  # on fewer, threads lose more to the interpreter's lock than they gain
 _TURNS = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
     3: Image.Transpose.ROTATE_180,
@@ -83,7 +85,7 @@ def decode_with_details(
     def work(queue: Iterator[tuple[int, Source]]) -> dict[int, Decoded | UnreadableImage]:
         return {key: attempt(source) for key, source in queue}
 
-    cores, waiting = available_cores(), iter(sources)
+    cores, waiting, small = available_cores(), iter(sources), False
     with ThreadPoolExecutor(cores) as pool:
         while chunk := list(itertools.islice(waiting, 64 * cores)):
             # A Pillow image loads lazily, so two threads must not share one.
@@ -91,7 +93,10 @@ def decode_with_details(
             # Filters belong to the process, so they are restored before the caller runs again.
             with warnings.catch_warnings():
                 warnings.filterwarnings("ignore", module=r"PIL\.")
-                results = ChainMap(*pool.map(work, [queue] * min(cores, len(chunk))))
+                parts = [work(queue)] if small else pool.map(work, [queue] * min(cores, len(chunk)))
+                results = {key: result for part in parts for key, result in part.items()}
+            read = sum(r.width * r.height for r in results.values() if isinstance(r, Decoded))
+            small = read / len(results) + size**2 / 4 < _LEAST_THREADED_PIXELS
             yield from (results[id(source)] for source in chunk)
 
 
@@ -103,7 +108,7 @@ def _decode(source: Source, size: int, resize: Resize) -> Decoded:
         return _fit(_rgb(_upright(source)), size, resize)
     if not isinstance(source, str | os.PathLike):
         raise UnreadableImage(f"a {type(source).__name__} is not a path, Pillow image or array")
-    with Path(source).open("rb") as file:
+    with open(source, "rb") as file:  # noqa: PTH123 - a Path costs a tenth of a small image
         if file.peek(3).startswith(b"\xff\xd8\xff"):
             return _decode_jpeg(file.read(), size, resize)
         image = _open(file)

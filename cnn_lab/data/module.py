@@ -32,12 +32,6 @@ class Batches:
         yield from map(self.make, self.numbers())
 
 
-def take(dataset: Dataset, rows: np.ndarray) -> Batch:
-    return torch.from_numpy(np.asarray(dataset.pixels[rows])), torch.from_numpy(
-        dataset.labels[rows]
-    )
-
-
 class ImageData(pl.LightningDataModule):
     """Batches of uint8 images (batch, height, width, 3) and their labels."""
 
@@ -63,7 +57,7 @@ class ImageData(pl.LightningDataModule):
     def sample(self, count: int) -> Tensor:
         """The same few training images on every call, unaugmented."""
         rows = np.random.default_rng(0).permutation(self.dataset.splits["train"])
-        return take(self.dataset, rows[:count])[0]
+        return self._take(rows[:count])[0]
 
     def train_dataloader(self) -> Batches:
         return Batches(self._epoch_numbers, self._train_batch)
@@ -102,7 +96,7 @@ class ImageData(pl.LightningDataModule):
         torch.default_generator.manual_seed(torch_seed)
         if torch.cuda.is_initialized():
             torch.cuda.manual_seed(torch_seed)
-        images, labels = take(self.dataset, rows)
+        images, labels = self._take(rows)
         classes = len(self.dataset.classes)
         return augment(images, labels, self.settings.augment, classes, random, epoch)
 
@@ -110,8 +104,12 @@ class ImageData(pl.LightningDataModule):
         rows, size = self.dataset.splits[split], self.settings.data.batch_size
         return Batches(
             lambda: range(0, len(rows), size),
-            lambda start: take(self.dataset, self._share(rows[start : start + size])),
+            lambda start: self._take(self._share(rows[start : start + size])),
         )
+
+    def _take(self, rows: np.ndarray) -> Batch:
+        pixels, labels = self.dataset.pixels[rows], self.dataset.labels[rows]
+        return torch.from_numpy(pixels), torch.from_numpy(labels)
 
     @property
     def _rank(self) -> int:

@@ -10,37 +10,32 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 from PIL import Image, ImageOps
-from torch import Tensor, nn
+from torch import Tensor
 
 from cnn_lab.inference.model import Model, Prediction
+from cnn_lab.monitor.probe import watching
 
 FINEST_MAP = 16  # finer ones are speckled
 SAVED_SIDE = 256
 
 
-def grad_cam(model: Model, images: Tensor, classes: Sequence[int]) -> np.ndarray:
+def grad_cam(model: Model, images: np.ndarray, classes: Sequence[int]) -> np.ndarray:
     """A coarse map in 0–1 for each image and its class, from the network's last feature map.
 
     That map may lie inside a nested block or a backbone; with only dense blocks it is the input.
     """
-    network = model.classifier.final_network
     maps: list[Tensor] = []
 
-    def keep(module: nn.Module, inputs: object, output: object) -> None:
+    def keep(_: str, output: object) -> None:
         if not isinstance(output, Tensor) or output.dim() != 4 or not output.requires_grad:
             return
         if output.shape[2] == output.shape[3] > 1 or not maps:
             maps[:] = [output]
 
-    hooks = [module.register_forward_hook(keep) for module in network.modules()]
-    try:
-        with torch.enable_grad():
-            # The input asks for gradients, since frozen weights do not.
-            logits = network(images.to(model.classifier.device).float().requires_grad_())
-            chosen = logits[torch.arange(len(images)), list(classes)].sum()
-    finally:
-        for hook in hooks:
-            hook.remove()
+    with watching(model.network.named_modules(), keep), torch.enable_grad():
+        # The input asks for gradients, since frozen weights do not.
+        logits = model.network(model.tensor(images).float().requires_grad_())
+        chosen = logits[torch.arange(len(images)), list(classes)].sum()
     (features,) = maps
     (gradients,) = torch.autograd.grad(chosen, features)
     # Each place keeps its own gradient. Under global average pooling that changes nothing; under a
@@ -69,7 +64,7 @@ def save_explanation(
     assert prediction.path is not None
     folder.mkdir(parents=True, exist_ok=True)
     for label in prediction.labels:
-        (heat,) = grad_cam(model, torch.tensor(pixels[None]), [model.classes.index(label)])
+        (heat,) = grad_cam(model, pixels[None], [model.classes.index(label)])
         # Letters only, and few enough for a file name in any script.
         words = (prediction.path.stem[:36], label[:20])
         stem = ".".join(re.sub(r"[^\w-]", "_", word) for word in words)

@@ -14,11 +14,11 @@ import torch
 from PIL import Image
 from torch import Tensor, nn
 
+from cnn_lab.data.augment import mean_over_views
 from cnn_lab.data.images import BACKGROUND
 from cnn_lab.errors import import_extra
 from cnn_lab.inference.model import Model
 from cnn_lab.storage import atomic_write
-from cnn_lab.training.module import Classifier
 
 TOLERANCE = 1e-3  # of a probability
 
@@ -28,14 +28,13 @@ class ExportError(Exception):
 
 
 class _Probabilities(nn.Module):
-    def __init__(self, classifier: Classifier) -> None:
+    def __init__(self, model: Model) -> None:
         super().__init__()
-        self.network = classifier.final_network  # the plain one: fast kernels cannot be traced
-        self.final_logits = classifier.final_logits
-        self.probabilities = classifier.loss.probabilities
+        self.network = model.network  # the plain one: fast kernels cannot be traced
+        self.loss, self.tta = model.loss, model.settings.trainer.tta
 
     def forward(self, images: Tensor) -> Tensor:
-        return self.probabilities(self.final_logits(images.float(), self.network))
+        return self.loss.probabilities(mean_over_views(self.network, images.float(), self.tta))
 
 
 def export(model: Model, path: Path) -> float:
@@ -43,22 +42,23 @@ def export(model: Model, path: Path) -> float:
     os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
     import_extra("onnxscript", "export")
     onnxruntime = import_extra("onnxruntime", "export")
-    model.classifier.cpu()
+    model.network.cpu()
     images = _check_images(model.settings.model.image_size)
     options = onnxruntime.SessionOptions()
     options.log_severity_level = 3
     try:
-        content = _convert(model, images[:2])
+        content = _convert(model, torch.from_numpy(images[:2]))
         session = onnxruntime.InferenceSession(content, options, ["CPUExecutionProvider"])
         batches = (images[:1], images[1:])  # neither has the size that was traced
-        found = np.concatenate([session.run(None, {"images": b.numpy()})[0] for b in batches])
+        found = np.concatenate([session.run(None, {"images": b})[0] for b in batches])
     except Exception as error:
         cause = str(error.__cause__ or error).strip().partition("\n")[0]
         raise ExportError(
             f"The network cannot be converted to ONNX: {cause}\n"
             "Modules and backbones must suit torch.export: no branch on a tensor's values."
         ) from error
-    difference = float(np.abs(found - model.probabilities(images).numpy()).max())
+    expected = model.loss.probabilities(model.logits(images)).numpy()
+    difference = float(np.abs(found - expected).max())
     if not difference <= TOLERANCE:
         raise ExportError(
             f"The ONNX model's probabilities differ from torch's by {difference:.2g}, "
@@ -73,7 +73,7 @@ def export(model: Model, path: Path) -> float:
 def _convert(model: Model, example: Tensor) -> bytes:
     with _quiet():
         program = torch.onnx.export(
-            _Probabilities(model.classifier).eval(),
+            _Probabilities(model).eval(),
             (example,),
             input_names=["images"],
             output_names=["probabilities"],
@@ -90,19 +90,18 @@ def _convert(model: Model, example: Tensor) -> bytes:
         resize=model.settings.data.resize,
         interpolation="bilinear, antialiased",
         background=BACKGROUND,
-        activation="softmax" if model.classifier.loss.is_softmax else "sigmoid",
+        activation="softmax" if model.loss.is_softmax else "sigmoid",
         multi_label=json.dumps(model.multi_label),
         tta=model.settings.trainer.tta,
     )
     return program.model_proto.SerializeToString()
 
 
-def _check_images(side: int) -> Tensor:
+def _check_images(side: int) -> np.ndarray:
     """Noise from coarse to fine, since fine noise alone all looks the same to a network."""
     random = np.random.default_rng(0)
     noise = (random.integers(0, 256, (n, n, 3), np.uint8) for n in (2, 3, 4, 6, 8, 12, 16, side))
-    images = [np.asarray(Image.fromarray(each).resize((side, side))) for each in noise]
-    return torch.from_numpy(np.stack(images))
+    return np.stack([np.asarray(Image.fromarray(each).resize((side, side))) for each in noise])
 
 
 @contextmanager

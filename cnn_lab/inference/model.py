@@ -6,27 +6,27 @@ import warnings
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from PIL import Image
-from torch import Tensor
+from torch import Tensor, nn
 
+from cnn_lab.data.augment import mean_over_views
 from cnn_lab.data.dataset import Dataset
 from cnn_lab.data.folder import find_images
 from cnn_lab.data.images import Source, decode_many
-from cnn_lab.data.module import take
 from cnn_lab.errors import UserError
-from cnn_lab.runs import RunFolder, Scores, SplitName
+from cnn_lab.network import Network
+from cnn_lab.network.fast import accelerate
+from cnn_lab.runs import SCORED, RunFolder, Scores, SplitName
 from cnn_lab.settings import Settings
 from cnn_lab.training import checkpoints
-from cnn_lab.training.module import Classifier
-from cnn_lab.training.scores import score
+from cnn_lab.training.losses import Loss
+from cnn_lab.training.scores import THRESHOLD, score
 
 BATCH_PIXELS = 2**18
-THRESHOLD = 0.5
-"""In multi-label data, a label applies above this probability."""
 
 
 @dataclass(frozen=True)
@@ -49,41 +49,45 @@ class Prediction:
         return next(iter(self.labels.values()), None)
 
 
+class Scored(NamedTuple):
+    scores: Scores
+    logits: Tensor
+
+
 class Model:
-    def __init__(self, classifier: Classifier) -> None:
-        self.classifier = classifier.eval()
-        self.classes = classifier.classes
-        self.multi_label = classifier.multi_label
-        self.batch_size = max(1, min(256, BATCH_PIXELS // self.settings.model.image_size**2))
-
-    @classmethod
-    def open(cls, run: RunFolder, trust_code: bool = False) -> "Model":
-        settings, result = run.read_settings(trust_code), run.result
-        checkpoint = checkpoints.read_best(run)
+    def __init__(self, run: RunFolder, settings: Settings, device: str | None = None) -> None:
+        self.settings, self.classes = settings, run.result.classes
+        self.multi_label = run.result.metric == "map"
+        self.batch_size = max(1, min(256, BATCH_PIXELS // settings.model.image_size**2))
+        weights = checkpoints.final_weights(run)
         with torch.random.fork_rng(devices=[]):
-            classifier = Classifier(settings, result.classes, result.metric == "map")
-        checkpoints.load_weights(classifier, checkpoint, run)
-        return cls(classifier.to("cuda" if torch.cuda.is_available() else "cpu"))
+            self.network = Network(settings.model, len(self.classes))
+        self.loss = Loss(settings.loss, self.classes, self.multi_label)
+        checkpoints.load_weights(
+            nn.ModuleDict({"network": self.network, "loss": self.loss}), weights, run
+        )
+        self.network.eval().to(device or ("cuda" if torch.cuda.is_available() else "cpu"))
 
-    @property
-    def settings(self) -> Settings:
-        return self.classifier.settings
+    def tensor(self, pixels: np.ndarray) -> Tensor:
+        return torch.tensor(pixels, device=self.network.normalize.mean.device)
 
     @torch.no_grad()
-    def logits(self, images: Tensor) -> Tensor:
+    def logits(self, pixels: np.ndarray) -> Tensor:
         """For uint8 images (batch, side, side, 3), with the run's test-time augmentation."""
-        return self.classifier.final_logits(images.to(self.classifier.device)).cpu()
+        trainer = self.settings.trainer
+        forward = accelerate(self.network) if trainer.fast_kernels else self.network
+        return mean_over_views(forward, self.tensor(pixels), trainer.tta).cpu()
 
-    def probabilities(self, images: Tensor) -> Tensor:
-        return self.classifier.loss.probabilities(self.logits(images))
-
-    def evaluate(self, dataset: Dataset, split: SplitName) -> tuple[Scores, Tensor]:
-        """The scores and logits of a split that is not empty."""
-        rows, device = dataset.splits[split], self.classifier.device
-        batches = np.split(rows, range(self.batch_size, len(rows), self.batch_size))
-        logits = torch.cat([self.logits(take(dataset, batch)[0]) for batch in batches])
-        labels = torch.from_numpy(dataset.labels[rows])
-        return score(self.classifier.loss, logits.to(device), labels.to(device)), logits
+    def evaluate(self, dataset: Dataset) -> dict[SplitName, Scored]:
+        """Score the validation and test images, as far as there are any."""
+        scored, size = {}, self.batch_size
+        for split in SCORED:
+            if len(rows := dataset.splits[split]):
+                batches = np.split(rows, range(size, len(rows), size))
+                logits = torch.cat([self.logits(dataset.pixels[batch]) for batch in batches])
+                labels = torch.from_numpy(dataset.labels[rows])
+                scored[split] = Scored(score(self.loss, logits, labels), logits)
+        return scored
 
     def predict(self, paths_or_images: Any, top: int | None = None) -> list[Prediction]:
         """One `Prediction` per image, for one or many files, folders, Pillow images or arrays.
@@ -121,10 +125,11 @@ class Model:
                     )
 
     def _answers(self, images: list[np.ndarray], top: int | None) -> Iterator[dict[str, float]]:
-        logits = self.logits(torch.from_numpy(np.stack(images)))
+        logits = self.logits(np.stack(images))
         # By logit, as the scores are: a sigmoid rounds all large ones to 1.
-        order = logits.argsort(dim=1, descending=True, stable=True).numpy()
-        chances = self.classifier.loss.probabilities(logits).numpy()
+        one = top == 1 or not (top or self.multi_label)
+        order = (logits.argmax(1, True) if one else (-logits).argsort(stable=True)).numpy()
+        chances = self.loss.probabilities(logits).numpy()
         for ranking, row in zip(order, chances, strict=True):
             count = top or (np.count_nonzero(row > THRESHOLD) if self.multi_label else 1)
             yield {self.classes[index]: float(row[index]) for index in ranking[:count]}

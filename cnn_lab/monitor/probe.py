@@ -1,13 +1,14 @@
 """Measure every block: its outputs on a fixed sample, its weights and its latest gradients."""
 
-import functools
 import math
 from collections import defaultdict
+from collections.abc import Callable, Iterable
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from cnn_lab.network import Network
 from cnn_lab.network.layers import Block
@@ -36,6 +37,17 @@ def is_due(step: int) -> bool:
     return step in (100, 250) or step % 500 == 0
 
 
+def watching(
+    modules: Iterable[tuple[str, nn.Module]], see: Callable[[str, Tensor], None]
+) -> ExitStack:
+    """A context in which `see` is given each module's name and output."""
+    hooks = ExitStack()
+    for name, module in modules:
+        hook = module.register_forward_hook(lambda _, __, output, name=name: see(name, output))
+        hooks.callback(hook.remove)
+    return hooks
+
+
 @torch.no_grad()
 def measure(network: Network, images: Tensor, step: int) -> Snapshot:
     snapshot = Snapshot(Measurement(step=step, blocks={}))
@@ -44,22 +56,17 @@ def measure(network: Network, images: Tensor, step: int) -> Snapshot:
     samples: dict[str, list[Tensor]] = defaultdict(list)
     peaks: dict[str, list[Tensor]] = defaultdict(list)
 
-    def record(name: str, block: Block, inputs: object, output: Tensor) -> None:
+    def record(name: str, output: Tensor) -> None:
         snapshot.first_outputs.setdefault(name, output[0])
         rows = output.movedim(1, -1).reshape(-1, output.shape[1])
         samples[name].append(_thin(rows, SAMPLED_VALUES // len(chunks)))
         peaks[name].append(rows.amax(0))
 
-    hooks = [b.register_forward_hook(functools.partial(record, n)) for n, b in blocks.items()]
-    training = network.training
-    try:
+    with watching(blocks.items(), record) as afterwards:
+        afterwards.callback(network.train, network.training)
         network.eval()  # leaves batch statistics and the random state as they are
         for chunk in chunks:
             network(chunk)
-    finally:
-        network.train(training)
-        for hook in hooks:
-            hook.remove()
 
     for name, block in blocks.items():
         outputs, peak = torch.cat(samples[name]), torch.stack(peaks[name]).amax(0)

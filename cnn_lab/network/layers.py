@@ -41,6 +41,15 @@ class Block(nn.Module):
         self.in_shape = self.out_shape = in_shape
         self.multiplications = 0  # for one image
 
+    @property
+    def output(self) -> str:
+        """`out_shape` as people write it: height × width × channels."""
+        return "×".join(map(str, (*self.out_shape[1:], self.out_shape[0])))
+
+    @property
+    def size(self) -> int:
+        return sum(parameter.numel() for parameter in self.parameters())
+
     def initialise(self) -> None:
         """Set the starting weights."""
 

@@ -54,18 +54,18 @@ class Network(nn.Module):
             (3, self.image_size, self.image_size),
         )
         self.check_memory(batch_size=1)
-        for block in self.named_blocks().values():
+        for block in self.leaves().values():
             if block.lr_scale == 0:
                 block.requires_grad_(False)
 
-    def named_blocks(self) -> dict[str, Block]:
-        """Every block in the order of the list, nested ones after their parent."""
-        return {block.name: block for block in self.modules() if isinstance(block, Block)}
-
     def leaves(self) -> dict[str, Block]:
-        """The blocks that hold no others; each parameter belongs to exactly one."""
-        blocks = self.named_blocks().items()
-        return {name: block for name, block in blocks if block.kind not in ("residual", "repeat")}
+        """The blocks that hold no others, in order; each parameter belongs to exactly one."""
+        blocks = (module for module in self.modules() if isinstance(module, Block))
+        return {block.name: block for block in blocks if block.kind not in ("residual", "repeat")}
+
+    @property
+    def size(self) -> int:
+        return sum(block.size for block in self.leaves().values())
 
     def initialise(self, images: Tensor) -> None:
         """Set the starting weights; what depends on the data is measured on `images`."""
@@ -76,7 +76,7 @@ class Network(nn.Module):
                 block.whiten(self.normalize(images))
 
     def check_memory(self, batch_size: int) -> None:
-        weights = sum(p.numel() for p in self.parameters()) * BYTES_PER_PARAMETER
+        weights = self.size * BYTES_PER_PARAMETER
         values = 3 * self.image_size**2 + sum(
             math.prod(b.out_shape) for b in self.leaves().values()
         )

@@ -1,6 +1,5 @@
 """The run page's view of the network: each block over time, and pictures of a few."""
 
-import functools
 from dataclasses import dataclass
 from typing import TypeVar
 
@@ -10,6 +9,7 @@ from PIL import Image
 from torch import Tensor, nn
 
 from cnn_lab.monitor.pictures import feature_sheet, kernel_sheet
+from cnn_lab.monitor.probe import watching
 from cnn_lab.network import Network
 from cnn_lab.network.layers import Block
 from cnn_lab.report.charts import spark
@@ -37,17 +37,6 @@ class BlockRow:
     latest: BlockMeasurement
     sparks: list[Spark | None]
     """The sparsity, then each of `KINDS`."""
-
-    @property
-    def summary(self) -> str:
-        if self.block is None:
-            return ""
-        channels, *sides = self.block.out_shape
-        return f"{self.block.kind} → {'×'.join(map(str, (*sides, channels)))}"
-
-    @property
-    def parameters(self) -> int | None:
-        return sum(p.numel() for p in self.block.parameters()) if self.block else None
 
 
 def block_rows(measurements: list[Measurement], network: Network | None) -> list[BlockRow]:
@@ -85,7 +74,7 @@ def kernels(network: Network) -> dict[str, Image.Image]:
 def feature_maps(network: Network, image: Tensor) -> dict[str, Image.Image]:
     sheets = {}
 
-    def draw(name: str, module: nn.Module, inputs: object, output: Tensor) -> None:
+    def draw(name: str, output: Tensor) -> None:
         sheets[name] = feature_sheet(output[0])
 
     modules: list[tuple[str, nn.Module]] = []
@@ -94,12 +83,8 @@ def feature_maps(network: Network, image: Tensor) -> dict[str, Image.Image]:
             inner = block.get_submodule("module").named_modules(prefix=name)
             modules += _spread([(n, m) for n, m in inner if isinstance(m, nn.Conv2d)], MOST_INSIDE)
         modules.append((name, block))
-    hooks = [each.register_forward_hook(functools.partial(draw, name)) for name, each in modules]
-    try:
+    with watching(modules, draw):
         network(image[None])
-    finally:
-        for hook in hooks:
-            hook.remove()
     return sheets
 
 

@@ -6,13 +6,12 @@ import numpy as np
 import torch
 from PIL import Image, ImageOps
 from torch import Tensor
-from torchmetrics.functional import classification as metrics
 
 from cnn_lab.data.dataset import Dataset
-from cnn_lab.data.module import take
 from cnn_lab.inference.explain import grad_cam, overlay
-from cnn_lab.inference.model import THRESHOLD, Model
+from cnn_lab.inference.model import Model
 from cnn_lab.runs import SplitName
+from cnn_lab.training.scores import THRESHOLD, per_label
 
 MOST_NAMED_CLASSES = 25  # in the confusion matrix; beyond that it is a picture
 MOST_CONFUSIONS = 10
@@ -55,12 +54,12 @@ class Breakdown:
         self.model, self.dataset, self.split = model, dataset, split
         self.logits, self.rows = logits.nan_to_num(), dataset.splits[split]
         self.labels = torch.from_numpy(dataset.labels[self.rows]).long()
-        self.chances = model.classifier.loss.probabilities(self.logits.double())
+        self.chances = model.loss.probabilities(self.logits.double())
         self.matrix: np.ndarray | None = None
         """Images by true and predicted class; multi-label data has no such thing."""
         if not dataset.multi_label:
-            arguments = (self.logits.argmax(1), self.labels, len(dataset.classes))
-            self.matrix = metrics.multiclass_confusion_matrix(*arguments).numpy()
+            self.matrix = np.zeros((len(dataset.classes),) * 2, np.int64)
+            np.add.at(self.matrix, (self.labels.numpy(), self.logits.argmax(1).numpy()), 1)
 
     @property
     def is_large(self) -> bool:
@@ -68,19 +67,16 @@ class Breakdown:
 
     def class_rows(self) -> list[ClassRow]:
         """In the order of the classes or, where they are many, the lowest F1 first."""
+        areas: list[float | None] = [None] * len(self.dataset.classes)
         if self.matrix is None:
-            arguments = (self.chances, self.labels, len(self.dataset.classes))
-            counts = metrics.multilabel_stat_scores(*arguments, THRESHOLD, average=None)
-            found, false, _, missed, images = counts.T.tolist()
-            areas = metrics.multilabel_average_precision(*arguments, average=None).tolist()
-            percents = [100 * area if n else None for area, n in zip(areas, images, strict=True)]
-            columns = [found, false, missed, percents]
+            given, true = (self.chances > THRESHOLD).numpy(), self.labels.bool().numpy()
+            found, given, true = (given & true).sum(0), given.sum(0), true.sum(0)
+            each = per_label(self.logits, self.labels)["map"].tolist()
+            areas = [100 * area if n else None for area, n in zip(each, true, strict=True)]
         else:
-            right = self.matrix.diagonal()
-            columns = np.stack(
-                [right, *(self.matrix.sum(axis) - right for axis in (0, 1))]
-            ).tolist()
-        rows = [ClassRow(*cells) for cells in zip(self.dataset.classes, *columns, strict=True)]
+            found, given, true = self.matrix.diagonal(), self.matrix.sum(0), self.matrix.sum(1)
+        columns = (self.dataset.classes, found, given - found, true - found, areas)
+        rows = [ClassRow(*cells) for cells in zip(*columns, strict=True)]
         if self.is_large:
             rows.sort(key=lambda row: (not row.images, row.scores[2] or 0))
         return rows
@@ -114,11 +110,11 @@ class Breakdown:
         if not worst:
             return []
         dataset, rows, chosen = self.dataset, self.rows[worst], classes[worst].tolist()
-        images = take(dataset, rows)[0]
+        images = dataset.pixels[rows]
         heats = grad_cam(self.model, images, chosen)
         return [
             Mistake(
-                overlay(image.numpy(), heat, THUMBNAIL),
+                overlay(image, heat, THUMBNAIL),
                 dataset.classes[index],
                 float(self.chances[place, index]),
                 dataset.label_names(row),

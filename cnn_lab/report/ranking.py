@@ -1,7 +1,5 @@
 """The leaderboard: one row per setting, ranked by the validation metric."""
 
-import csv
-import io
 import json
 import math
 import statistics
@@ -13,7 +11,6 @@ from typing import Any
 from cnn_lab.runs import Result, RunFolder
 from cnn_lab.settings import Settings
 from cnn_lab.settings.overrides import flatten
-from cnn_lab.storage import to_cell
 
 REPEATS = ("seed", "data.fold")
 """Runs that differ only in these share a row."""
@@ -118,15 +115,6 @@ class Leaderboard:
             ]
             for row in self.rows
         ]
-
-    def csv(self) -> str:
-        header, rows = self.cells()
-        text = io.StringIO()
-        csv.writer(text).writerows(
-            [to_cell(cell) if isinstance(cell, str) else cell for cell in row]
-            for row in (header, *rows)
-        )
-        return text.getvalue()
 
 
 def shown_value(value: Any) -> str:

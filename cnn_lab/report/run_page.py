@@ -4,49 +4,37 @@ import re
 from typing import Any
 
 from PIL import Image
-from torch import Tensor
 
 from cnn_lab.data.dataset import Dataset
-from cnn_lab.data.module import take
-from cnn_lab.inference.model import Model
+from cnn_lab.inference.model import Model, Scored
 from cnn_lab.report import blocks
 from cnn_lab.report.charts import COLOURS, TITLES, chart, curve
 from cnn_lab.report.classes import Breakdown
 from cnn_lab.report.pages import render
 from cnn_lab.runs import RunFolder, SplitName, settings_yaml
-from cnn_lab.storage import write_text
-
-
-def write_run_report(
-    run: RunFolder, model: Model | None, dataset: Dataset | None, logits: dict[SplitName, Tensor]
-) -> None:
-    write_text(run.report_file, run_page(run, model, dataset, logits))
 
 
 def run_page(
-    run: RunFolder, model: Model | None, dataset: Dataset | None, logits: dict[SplitName, Tensor]
+    run: RunFolder, model: Model | None, dataset: Dataset | None, scored: dict[SplitName, Scored]
 ) -> str:
     settings = model.settings if model else run.read_settings(trust_code=True)
-    network = model.classifier.final_network if model else None
+    network = model.network if model else None
     result, metrics = run.result, run.read_metrics()
     breakdown, sample, maps = None, None, {}
     if model and dataset:
-        rows = next(dataset.splits[s] for s in ("val", "test", "train") if dataset.counts[s])
-        image = take(dataset, rows[:1])[0][0]
-        sample = Image.fromarray(image.numpy())
+        # Validation first, since what a reader learns here shapes the next run.
+        split = next(iter(scored), None)
+        pixels = dataset.pixels[dataset.splits[split or "train"][0]]
+        sample = Image.fromarray(pixels)
         sample.thumbnail((160, 160))
-        maps = blocks.feature_maps(
-            model.classifier.final_network, image.to(model.classifier.device)
-        )
-        if logits:  # validation first, since what a reader learns here shapes the next run
-            split: SplitName = "val" if "val" in logits else "test"
-            breakdown = Breakdown(model, dataset, split, logits[split])
+        maps = blocks.feature_maps(model.network, model.tensor(pixels))
+        breakdown = split and Breakdown(model, dataset, split, scored[split].logits)
     return render(
         "run.html",
         name=f"{run.path.parent.name}/{run.path.name}",
         settings=settings,
         result=result,
-        parameters=sum(p.numel() for p in network.parameters()) if network else None,
+        parameters=network.size if network else None,
         charts=_charts(metrics, result.metric),
         blocks=blocks.block_rows(run.read_measurements(), network),
         kernels=blocks.kernels(network) if network else {},

@@ -47,10 +47,6 @@ class Composer:
         return self._loader.get_group_options(group)
 
     def settings(self, overrides: Overrides) -> Settings:
-        return validate(self.values(overrides))
-
-    def values(self, overrides: Overrides) -> dict[str, Any]:
-        """Plain values with nothing left to resolve, not yet validated."""
         chosen = self._chosen(overrides)
         values = _plain(self._compose(chosen))
         if "experiment" in chosen and len(chosen) > 1:
@@ -60,7 +56,7 @@ class Composer:
                 if preset.get(group) != chosen[group]:
                     values[group] = _common(values, group) | self._option(group, chosen[group])
         values.setdefault("seed", Settings.model_fields["seed"].default)  # for ${seed}
-        return _resolve(apply(values, overrides))
+        return validate(_resolve(apply(values, overrides)))
 
     def revise(self, stored: Settings, overrides: Overrides) -> Settings:
         """A stored run's settings with overrides on top. Nothing stored is interpolated."""

@@ -13,10 +13,10 @@ from hydra.core.plugins import Plugins
 from hydra.types import HydraContext, RunMode
 from omegaconf import DictConfig
 
-from cnn_lab import claims
+from cnn_lab import claims, process
 from cnn_lab.console import console
 from cnn_lab.errors import UserError
-from cnn_lab.hardware import available_cores, tune_process
+from cnn_lab.hardware import available_cores
 from cnn_lab.ranks import is_writer
 from cnn_lab.runs import Result
 from cnn_lab.settings.files import config_loader, require_launcher
@@ -93,10 +93,8 @@ class Launcher:
 
 def run_job(sweep: SweepFolder, number: int, cores: int | None = None) -> None:
     """Start or continue one job. Whoever launched it has been allowed to run the code it names."""
-    tune_process()
-
-    from cnn_lab.job import Job
-
+    with process.importing_torch():
+        from cnn_lab.job import Job
     run, plan, prefix = sweep.job(number), sweep.read_plan(), f"[{number}] "
     settings = run.read_settings(trust_code=True)
     if not is_writer():
@@ -125,6 +123,7 @@ def run_job(sweep: SweepFolder, number: int, cores: int | None = None) -> None:
 def _joblib_task(sweep: SweepFolder, cores: int, config: DictConfig) -> None:
     # A worker outlives a job. If it died of a signal, joblib would kill the others unsaved.
     global _worker_signals
+    process.own()
     signals = _worker_signals = _worker_signals or HeldSignals()
     try:
         if not signals.received:
@@ -137,6 +136,7 @@ def _joblib_task(sweep: SweepFolder, cores: int, config: DictConfig) -> None:
 
 
 def _submitit_task(sweep: SweepFolder, cores: int | None, config: DictConfig) -> None:
+    process.own()
     try:
         run_job(sweep, config.job, cores)
     except Interrupted as interrupted:

@@ -8,14 +8,14 @@ from omegaconf import OmegaConf
 from cnn_lab import claims
 from cnn_lab.console import command, console, print_table, shown
 from cnn_lab.errors import UserError
-from cnn_lab.hardware import tune_process
+from cnn_lab.process import importing_torch
 from cnn_lab.ranks import is_writer, launched
 from cnn_lab.report.ranking import Leaderboard, rank, shown_value
 from cnn_lab.runs import RunFolder, SplitRow
 from cnn_lab.settings.compose import Composer
 from cnn_lab.settings.overrides import Axis, Overrides, parse
 from cnn_lab.signals import Interrupted
-from cnn_lab.storage import write_text
+from cnn_lab.storage import write_csv
 from cnn_lab.sweeps.folder import Plan, SweepFolder
 from cnn_lab.sweeps.grid import Planned, blaming, combinations, plan_jobs
 from cnn_lab.sweeps.launch import Launcher
@@ -43,14 +43,13 @@ def start_sweep(composer: Composer, overrides: Overrides) -> bool:
     if launched() and (search or launcher.option != "basic"):
         raise UserError("Under torchrun, a sweep cannot search or use hydra/launcher. Drop one.")
     wanted = composer.folder("hydra.sweep.dir", fixed, jobs[0][1])
-    tune_process()
-    if not is_writer():
+    claims.refuse_used(wanted)
+    with importing_torch():
         from cnn_lab.job import Job
-
+    if not is_writer():
         for _, settings in jobs:
             Job(settings).settle().follow()
         return True
-    claims.refuse_used(wanted)
     splits = _check(jobs, launcher, search is not None)
 
     with claims.claim(wanted) as path:
@@ -92,7 +91,8 @@ def resume_sweep(
 
 def write_leaderboard(sweep: SweepFolder) -> Leaderboard:
     board = rank(sweep.labelled_jobs())
-    write_text(sweep.leaderboard_file, board.csv())
+    header, rows = board.cells()
+    write_csv(sweep.leaderboard_file, [header, *rows])
     return board
 
 

@@ -1,17 +1,21 @@
 """Lightning checkpoints of plain tensors and values, written whole or not at all."""
 
 import io
+import re
+from importlib import metadata
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-import pytorch_lightning as pl
 import torch
 from pydantic import BaseModel, Field
+from torch import Tensor, nn
 
 from cnn_lab.errors import UserError
 from cnn_lab.runs import RunFolder
 from cnn_lab.storage import atomic_write
-from cnn_lab.training.module import Classifier
+
+if TYPE_CHECKING:  # reading a checkpoint does not wait for Lightning
+    from cnn_lab.training.module import Classifier
 
 
 class Best(BaseModel):
@@ -39,12 +43,12 @@ class Progress(BaseModel):
 
 def save(
     path: Path,
-    classifier: Classifier,
+    classifier: "Classifier",
     progress: Progress,
     optimizer: torch.optim.Optimizer | None = None,
 ) -> None:
     checkpoint = {
-        "pytorch-lightning_version": pl.__version__,
+        "pytorch-lightning_version": metadata.version("pytorch-lightning"),
         "epoch": progress.epoch - 1,
         "global_step": progress.step,
         "hyper_parameters": dict(classifier.hparams),
@@ -72,27 +76,31 @@ def read(path: Path) -> dict[str, Any]:
         ) from error
 
 
-def read_best(run: RunFolder) -> dict[str, Any]:
-    """The best checkpoint or, in a run stopped during its first epoch, the last."""
+def final_weights(run: RunFolder) -> dict[str, Tensor]:
+    """The best checkpoint's or, in a run stopped during its first epoch, the last's.
+
+    Where the run kept a moving average, that takes the network's place.
+    """
     for path in (run.best_checkpoint, run.last_checkpoint):
         if path.is_file():
-            return read(path)
+            stored = read(path).get("state_dict", {})
+            averaged = sorted(stored, key=lambda key: key.startswith("average."))  # those last
+            return {re.sub(r"^average\.", "network.", key): stored[key] for key in averaged}
     raise UserError(f"{run.path} has no checkpoint. Train it further with: {run.command('resume')}")
 
 
-def load_weights(classifier: Classifier, checkpoint: dict[str, Any], run: RunFolder) -> None:
+def load_weights(module: nn.Module, weights: dict[str, Tensor], run: RunFolder) -> None:
     try:
-        classifier.load_state_dict(checkpoint["state_dict"])
-    except (RuntimeError, KeyError) as error:
+        module.load_state_dict(weights)
+    except RuntimeError as error:
         raise UserError(
             f"The checkpoint does not fit {run.config_file}. Undo any edit to that file.\n{error}"
         ) from error
 
 
-def start_from(classifier: Classifier, source: RunFolder) -> None:
+def start_from(classifier: "Classifier", source: RunFolder) -> None:
     """Take another run's best weights; the last block stays new if the classes differ."""
-    stored = read_best(source)["state_dict"]
-    prefix = "average." if any(key.startswith("average.") for key in stored) else "network."
+    stored = final_weights(source)
     network = classifier.network
     last = f"blocks.{classifier.settings.model.blocks[-1].name}."
     same_classes = source.result.classes == classifier.classes
@@ -103,7 +111,7 @@ def start_from(classifier: Classifier, source: RunFolder) -> None:
     weights = network.state_dict()
     for key, own in weights.items():
         if same_classes or not key.startswith(last):
-            theirs = stored.get(prefix + key)
+            theirs = stored.get(f"network.{key}")
             if theirs is None or theirs.shape != own.shape:
                 raise UserError(
                     f"model.init_from: {source.path} has no {key} of shape {list(own.shape)}. "

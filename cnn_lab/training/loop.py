@@ -1,50 +1,16 @@
 """Hand the rest of a run to Lightning's Trainer."""
 
 import math
-from typing import Any
 
 import pytorch_lightning as pl
 from pytorch_lightning.strategies import DDPStrategy
-from rich.progress import MofNCompleteColumn, Progress
 from torch import nn
 
-from cnn_lab.console import console
 from cnn_lab.data.module import ImageData
 from cnn_lab.errors import UserError
 from cnn_lab.training import cluster, machine
 from cnn_lab.training.module import Classifier
 from cnn_lab.training.supervisor import Stop, Supervisor, check_patience
-
-
-class ProgressBar(pl.Callback):
-    """One bar over the whole run. Lightning's own would count a resumed run from zero."""
-
-    def __init__(self, supervisor: Supervisor) -> None:
-        self.progress = supervisor.progress
-        *columns, remaining = Progress.get_default_columns()
-        self.bar = Progress(
-            *columns,
-            MofNCompleteColumn(),
-            remaining,
-            console=console,
-            transient=True,
-            refresh_per_second=2,
-        )
-        self.task = self.bar.add_task(
-            "Training", total=supervisor.data.total_steps, completed=self.progress.step
-        )
-
-    def on_train_start(self, *_: Any) -> None:
-        self.bar.start()
-
-    def on_train_batch_end(self, *_: Any) -> None:
-        self.bar.update(self.task, completed=self.progress.step)
-
-    def on_train_end(self, *_: Any) -> None:
-        self.bar.stop()
-
-    def on_exception(self, *_: Any) -> None:
-        self.bar.stop()
 
 
 def check_trainable(classifier: Classifier, data: ImageData) -> None:
@@ -69,7 +35,7 @@ def _has_batch_norm(block: nn.Module) -> bool:
     return isinstance(getattr(block, "norm", None), nn.BatchNorm1d | nn.BatchNorm2d)
 
 
-def fit(supervisor: Supervisor, show_bar: bool) -> Stop | None:
+def fit(supervisor: Supervisor) -> Stop | None:
     """Train from the supervisor's progress to the limit, or say what stopped it sooner."""
     classifier, data, progress = supervisor.classifier, supervisor.data, supervisor.progress
     settings = data.settings.trainer
@@ -88,13 +54,13 @@ def fit(supervisor: Supervisor, show_bar: bool) -> Stop | None:
         accumulate_grad_batches=settings.accumulate_grad_batches,
         limit_val_batches=None if data.dataset.counts["val"] else 0,
         reload_dataloaders_every_n_epochs=1,  # the first and last epochs may be partial
-        callbacks=[supervisor, *([ProgressBar(supervisor)] if show_bar else [])],
+        callbacks=[supervisor],
         num_sanity_val_steps=0,
         use_distributed_sampler=False,
         logger=False,
         enable_checkpointing=False,
         enable_model_summary=False,
-        enable_progress_bar=False,
+        enable_progress_bar=False,  # it would count a resumed run from zero
     )
     try:
         check_patience(progress, data)

@@ -8,7 +8,6 @@ from contextlib import contextmanager
 from importlib import metadata
 from typing import Literal
 
-import pytorch_lightning as pl
 import torch
 
 from cnn_lab.errors import UserError
@@ -46,9 +45,7 @@ def settle(trainer: TrainerSettings, earlier: Environment | None, cores: int | N
     return Environment(
         versions={
             "python": platform.python_version(),
-            "cnn-lab": metadata.version("cnn-lab"),
-            "torch": str(torch.__version__),
-            "pytorch-lightning": pl.__version__,
+            **{name: metadata.version(name) for name in ("cnn-lab", "torch", "pytorch-lightning")},
         },
         hardware=torch.cuda.get_device_name() if device == "cuda" else cpu_name(),
         threads=trainer.threads or min(most, earlier.threads if earlier else most),

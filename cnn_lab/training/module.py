@@ -6,9 +6,9 @@ from typing import Any
 
 import pytorch_lightning as pl
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
+from cnn_lab.data.augment import mean_over_views
 from cnn_lab.data.module import Batch, ImageData
 from cnn_lab.errors import UserError
 from cnn_lab.network import Network
@@ -87,13 +87,8 @@ class Classifier(pl.LightningModule):
         """Optimiser steps finished since the run began."""
         return self.first_step + self.global_step
 
-    @property
-    def final_network(self) -> Network:
-        """The network that is scored, exported and used."""
-        return self.network if self.average is None else self.average
-
     def forward(self, images: Tensor) -> Tensor:
-        network = self.network if self.training else self.final_network
+        network = self.network if self.training or self.average is None else self.average
         if not self.settings.trainer.fast_kernels:
             return network(images)
         if network not in self._fast:
@@ -102,19 +97,6 @@ class Classifier(pl.LightningModule):
 
     def __getstate__(self) -> dict[str, Any]:
         return super().__getstate__() | {"_fast": {}}
-
-    def final_logits(
-        self, images: Tensor, forward: Callable[[Tensor], Tensor] | None = None
-    ) -> Tensor:
-        """Logits averaged over the views that `trainer.tta` asks for."""
-        views, tta = [images], self.settings.trainer.tta
-        if tta == "flip_shift":
-            padded = F.pad(images.float().permute(0, 3, 1, 2), (1, 1, 1, 1), "reflect")
-            padded = padded.permute(0, 2, 3, 1).to(images.dtype)
-            views += [padded[:, :-2, :-2].contiguous(), padded[:, 2:, 2:].contiguous()]
-        if tta != "none":
-            views += [view.flip(2) for view in views]
-        return torch.stack([(forward or self)(view) for view in views]).mean(0)
 
     def _logits(self, images: Tensor) -> Tensor:
         if not self.bf16:
@@ -139,7 +121,7 @@ class Classifier(pl.LightningModule):
     test_step = validation_step
 
     def predict_step(self, batch: Batch, index: int) -> Tensor:
-        return self.loss.probabilities(self.final_logits(batch[0]))
+        return self.loss.probabilities(mean_over_views(self, batch[0], self.settings.trainer.tta))
 
     def on_validation_epoch_end(self) -> None:
         self._score("val")

@@ -3,10 +3,12 @@
 import math
 
 from torch import Tensor
-from torchmetrics.functional import classification as metrics
 
 from cnn_lab.runs import Scores
 from cnn_lab.training.losses import Loss
+
+THRESHOLD = 0.5
+"""In multi-label data, a label applies above this probability."""
 
 
 def score(loss: Loss, logits: Tensor, labels: Tensor) -> Scores:
@@ -16,14 +18,17 @@ def score(loss: Loss, logits: Tensor, labels: Tensor) -> Scores:
         # argmax, since a top-k test would count a dead network's ties as correct.
         return scores | {"accuracy": 100 * int((logits.argmax(1) == labels).sum()) / len(labels)}
     # A class with no positive image has no precision, and is left out of both means.
-    present = labels.any(0).bool()
-    chances, labels = logits.cpu().double().nan_to_num().sigmoid(), labels.cpu().long()
-    arguments = (chances, labels, labels.shape[1])
-    each = {
+    present = labels.any(0).bool().cpu()
+    each = per_label(logits, labels).items()
+    return scores | {name: 100 * float(row[present].mean().nan_to_num()) for name, row in each}
+
+
+def per_label(logits: Tensor, labels: Tensor) -> dict[str, Tensor]:
+    """Each label's average precision and F1, in 0–1."""
+    from torchmetrics.functional import classification as metrics  # takes a second or more
+
+    arguments = (logits.cpu().double().nan_to_num().sigmoid(), labels.cpu().long(), labels.shape[1])
+    return {
         "map": metrics.multilabel_average_precision(*arguments, average=None),
-        "f1": metrics.multilabel_f1_score(*arguments, average=None),
-    }
-    return scores | {
-        name: 100 * float(values[present.cpu()].mean().nan_to_num())
-        for name, values in each.items()
+        "f1": metrics.multilabel_f1_score(*arguments, THRESHOLD, average=None),
     }

@@ -45,13 +45,14 @@ class Supervisor(pl.Callback):
         data: ImageData,
         progress: Progress,
         signals: HeldSignals,
-        recorder: Recorder | None,
-        pruner: Pruner | None,
+        recorder: Recorder | None = None,
+        pruner: Pruner | None = None,
+        advance_bar: Callable[[int], None] = lambda _: None,
     ) -> None:
         """Only the writing process has a `recorder`; the others learn its decisions."""
         self.classifier, self.data, self.progress = classifier, data, progress
         self.signals, self.recorder, self.pruner = signals, recorder, pruner
-        self.settings = classifier.settings
+        self.settings, self.advance_bar = classifier.settings, advance_bar
 
     def on_train_start(self, trainer: pl.Trainer, module: pl.LightningModule) -> None:
         self.signals.install()  # Lightning has just replaced the handler of SIGTERM
@@ -83,6 +84,7 @@ class Supervisor(pl.Callback):
         if self.classifier.step == self.progress.step:
             return  # gradients are still accumulating
         step = self.progress.step = self.classifier.step
+        self.advance_bar(1)
         if not trainer.is_last_batch:  # that one is dealt with after validation
             if step % self.settings.trainer.log_every_n_steps == 0:
                 self._log({})

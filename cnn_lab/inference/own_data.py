@@ -1,0 +1,66 @@
+"""A stored run's own data, wherever it now lies, told from other data."""
+
+import math
+
+from cnn_lab.data.dataset import Dataset
+from cnn_lab.data.listing import class_key
+from cnn_lab.data.sources import load_dataset
+from cnn_lab.data.table import list_table
+from cnn_lab.errors import UserError
+from cnn_lab.inference.model import Model
+from cnn_lab.runs import SCORED, RunFolder, SplitRow
+from cnn_lab.settings.data import AnyData, Cifar10, Csv, DataSettings
+
+SAME_LOSS = 1e-4  # relative; another processor's rounding is far smaller
+
+
+def is_own(run: RunFolder, model: Model, data: AnyData) -> bool:
+    """Whether `data` is the run's own, maybe in a new place.
+
+    Two sets often share names such as `cat/1.jpg`, so the run's recorded loss must come out too.
+    A run with none goes by the names, which never takes a training image for a test image.
+    """
+    stored, result = model.settings.data, run.result
+    if _source(data) == _source(stored):
+        return True
+    if isinstance(data, Cifar10) != isinstance(stored, Cifar10) or (
+        isinstance(data, Csv)
+        and _source(data, "root") != _source(stored, "root")  # another table
+        and not _labelled(run.read_split() or []) <= _labelled(list_table(data).files)
+    ):
+        return False
+    try:
+        dataset = load_own(run, model, data.model_copy(update={"resize": stored.resize}))
+    except UserError:
+        return False
+    return any(dataset.counts[split] for split in SCORED) and all(
+        math.isclose(now["loss"] or 0, then["loss"] or 0, rel_tol=SAME_LOSS, abs_tol=1e-7)
+        for split, (now, _) in model.evaluate(dataset).items()
+        if (then := getattr(result, split))
+    )
+
+
+def load_own(run: RunFolder, model: Model, data: AnyData) -> Dataset:
+    """The run's validation and test images, as `split.csv` has them."""
+    recorded, result = run.read_split(), run.result
+    if recorded is None and not isinstance(data, Cifar10):
+        raise UserError(
+            f"{run.split_file} is missing, so the run's validation images are unknown. "
+            "Restore it, or score other data with data=folder data.root=DIR."
+        )
+    # Training images are not scored, so one that has gone since is no obstacle.
+    scored = recorded and [row for row in recorded if row.split != "train"]
+    if isinstance(data, Csv):  # the scored images alone may happen to have one label each
+        data = data.model_copy(update={"multi_label": model.multi_label})
+    dataset = load_dataset(data, model.network.image_size, scored or recorded, model.classes)
+    dataset.require_counts({split: result.counts[split] for split in SCORED})
+    return dataset
+
+
+def _source(data: AnyData, *ignored: str) -> dict[str, object]:
+    """The keys that say which images and labels are meant."""
+    return data.model_dump(exclude={*DataSettings.model_fields, *ignored} - {"type"})
+
+
+def _labelled(files: list[SplitRow]) -> set[tuple[str, frozenset[str]]]:
+    return {(file.path, frozenset(map(class_key, file.labels))) for file in files}
