@@ -16,10 +16,13 @@ import torch
 import torch.nn.functional as F
 import yaml
 
-from cnn_lab.hardware import available_cores, cpu_name, native_bf16, tune_process
+from cnn_lab import process
+from cnn_lab.hardware import available_cores, cpu_name, native_bf16
 from cnn_lab.network import Network
 from cnn_lab.network.fast import accelerate
 from cnn_lab.settings.model import ModelSettings, named
+from cnn_lab.settings.training import Adam
+from cnn_lab.training.optimizers import build_optimizer
 
 POOL, GLOBAL, LOGITS = {"type": "max_pool"}, {"type": "global_pool"}, {"type": "dense"}
 
@@ -78,7 +81,7 @@ def compare(model, batch, bf16):
     images = torch.randint(256, (batch, *[network.image_size] * 2, 3), dtype=torch.uint8)
     labels = torch.randint(10, (batch,))
     network.initialise(images)
-    adam = torch.optim.Adam(network.parameters(), 1e-4, fused=True)
+    adam = build_optimizer(Adam(lr=1e-4), network)
 
     def step(forward):
         adam.zero_grad()
@@ -96,8 +99,9 @@ def compare(model, batch, bf16):
 
 
 def main(precision=None, *parts):
-    tune_process()
-    torch.set_num_threads(available_cores())
+    process.own()
+    with process.importing_torch():
+        torch.set_num_threads(available_cores())
     precision = precision or ("bf16" if native_bf16() else "fp32")
     print(f"{cpu_name()}, {available_cores()} cores, {precision}, torch {torch.__version__}\n")
     print("| Network | Batch | Off, ms | On, ms | Step | Scoring |\n|---|--:|--:|--:|--:|--:|")

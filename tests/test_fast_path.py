@@ -2,9 +2,11 @@
 
 import copy
 import os
+import pickle
 import random
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -15,7 +17,9 @@ import yaml
 from cnn_lab import hardware
 from cnn_lab.errors import UserError
 from cnn_lab.network import Network, fast
+from cnn_lab.settings import training
 from cnn_lab.settings.model import ModelSettings
+from cnn_lab.training import optimizers
 
 if torch.backends.cpu.get_cpu_capability() not in ("AVX2", "AVX512") or not hardware.openmp():
     pytest.skip("the fast path is off on this machine", allow_module_level=True)
@@ -75,6 +79,13 @@ def assert_same(network, images):
     for name, value in expected.items():
         # The floor is for gradients that are zero but for rounding, as of a bias before a norm.
         assert error(got[name], value, floor=1) < 1e-3, name
+
+
+def assert_as_near_in_bf16(network, images):
+    exact = outcome(network, images, False)
+    ours, torchs = (outcome(network, images, on, bf16=True) for on in (True, False))
+    for name, value in exact.items():
+        assert error(ours[name], value, 1) <= 2 * error(torchs[name], value, 1) + 0.01, name
 
 
 def random_blocks(rng, count):
@@ -148,7 +159,7 @@ def test_each_convolution_equals_torch(seed):
     depth, channels = (rng.choice([1, 3, 16, 19, 70]) for _ in "io")
     before, after = rng.choice([(0, 0), ((size - 1) // 2, size // 2)])
     side = in_side + before + after - size + 1
-    tiling = rng.choice(list(fourier.tilings(in_side, side, size, before)))
+    tiling = rng.choice(list(fourier.tilings(in_side, size, side, before)))
     dtype, tolerance = (torch.bfloat16, 0.01) if seed % 2 else (torch.float32, 1e-5)
     x = torch.randn(rng.randint(1, 5), in_side, in_side, depth).to(dtype).requires_grad_()
     filters = torch.randn(channels, size, size, depth, requires_grad=True)
@@ -162,7 +173,7 @@ def test_each_convolution_equals_torch(seed):
     expected = with_gradients(
         F.conv2d(padded, filters.permute(0, 3, 1, 2), bias).permute(0, 2, 3, 1)
     )
-    arguments = x, filters, bias, side, before, None
+    arguments = x, filters, bias, pooling.Geometry(size, side, before)
     for out in DirectConv.apply(*arguments), fourier.FourierConv.apply(tiling, *arguments):
         assert max(map(error, with_gradients(out), expected)) < tolerance
 
@@ -186,11 +197,13 @@ def test_pooling_breaks_ties_and_passes_nan_as_torch_does(seed):
     assert torch.equal(*(torch.autograd.grad(out, x, grad)[0] for out in (got, expected)))
 
 
-@pytest.mark.parametrize(("batch", "units"), [(9, 176), (32, 240)])
+@pytest.mark.parametrize(("batch", "units"), [(9, 176), (34, 240)])
 def test_a_large_dense_layer_equals_torchs(batch, units):
-    assert dense.suits(batch, units, 3136)
+    assert dense.suits(batch, units, 3136, torch.float32)
     blocks = [{"type": "conv", "channels": 64}, {"type": "dense", "units": units}]
-    assert_same(*build(blocks, 7, batch))
+    network, images = build([block | {"activation": "gelu"} for block in blocks], 7, batch)
+    assert_same(network, images)
+    assert_as_near_in_bf16(network, images)
 
 
 MIXED = [
@@ -204,11 +217,7 @@ MIXED = [
 
 
 def test_bf16_is_as_near_to_fp32_as_torchs_is():
-    network, images = build(MIXED, 14, 24)
-    exact = outcome(network, images, False)
-    ours, torchs = (outcome(network, images, on, bf16=True) for on in (True, False))
-    for name, value in exact.items():
-        assert error(ours[name], value, 1) <= 2 * error(torchs[name], value, 1) + 0.01, name
+    assert_as_near_in_bf16(*build(MIXED, 14, 24))
 
 
 @pytest.mark.parametrize("threads", [1, 3])
@@ -247,6 +256,86 @@ def test_unusual_calls_go_to_the_plain_modules():
         assert torch.equal(forward(odd), network(odd))
     pixels = images.float().requires_grad_()
     assert torch.autograd.grad(forward(pixels).sum(), pixels)[0].any()
+
+
+def test_a_hook_or_a_replaced_block_takes_effect():
+    network, images = build(MIXED, 14, 8)
+    forward = fast.accelerate(network)
+    with network.blocks[0].register_forward_hook(lambda block, x, out: -out):
+        assert torch.equal(forward(images), network(images))
+    assert not torch.equal(forward(images), network(images))  # fast again
+    network.blocks[2] = torch.nn.Identity()
+    assert torch.equal(forward(images), network(images))
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_tracing_and_exporting_see_the_plain_modules():
+    network, images = build(MIXED, 14, 8)
+    holder = torch.nn.ModuleList([network.eval()])
+    holder.forward = fast.accelerate(network)
+    for traced in torch.jit.trace(holder, images), torch.export.export(holder, (images,)).module():
+        torch.testing.assert_close(traced(255 - images), network(255 - images))
+
+
+def test_second_derivatives_are_refused():
+    network, images = build(MIXED, 14, 8)
+    loss = fast.accelerate(network)(images).square().sum()
+    with pytest.raises(UserError, match="fast_kernels=false"):
+        torch.autograd.grad(loss, network.blocks[0].weight, create_graph=True)
+
+
+@pytest.mark.parametrize(("name", "value"), [("momentum", None), ("track_running_stats", False)])
+def test_batch_norm_follows_what_lightnings_callbacks_set(name, value):
+    network, images = build(MIXED, 14, 8)
+    setattr(network.blocks[5].norm, name, value)
+    assert_same(network, images)
+
+
+def test_a_backward_pass_depends_on_nothing_since_its_forward():
+    network, images = build(MIXED, 14, 8)
+
+    def gradient(forward):
+        torch.set_num_threads(1)
+        loss = forward(images).square().sum() + forward(255 - images[:6]).sum()
+        torch.set_num_threads(3)
+        return torch.autograd.grad(loss, network.blocks[0].weight)[0]
+
+    assert error(gradient(fast.accelerate(network)), gradient(network)) < 1e-3
+
+
+def test_python_threads_may_compile_and_run_at_once():
+    network, images = build(MIXED, 13, 8)
+    batches = [images[:size] for size in (8, 5, 7, 1) * 3]
+    with ThreadPoolExecutor(3) as pool:
+        results = list(pool.map(fast.accelerate(network.eval()), batches))
+    assert max(map(error, results, map(network, batches))) < 1e-4
+
+
+def train(network, optimizer, images):
+    for _ in range(3):
+        optimizer.zero_grad()
+        optimizer.step(lambda: network(images).square().mean().backward())
+    return torch.cat([parameter.flatten() for parameter in network.parameters()])
+
+
+@pytest.mark.parametrize("kind", ["Adam", "AdamW"])
+def test_adam_goes_on_from_the_state_of_the_stock_one_bit_for_bit(kind):
+    network, images = build(MIXED, 14, 4)
+    settings = getattr(training, kind)(weight_decay=0.1, betas=(0.8, 0.9))
+    groups = optimizers._groups(network, 0.1)
+    stock = getattr(torch.optim, kind)(groups, settings.lr, settings.betas, fused=True)
+    train(network, stock, images)
+    twin, state = copy.deepcopy((network, stock.state_dict()["state"]))
+    ours = optimizers.build_optimizer(settings, twin)
+    ours.load_state_dict(ours.state_dict() | {"state": state})
+    assert torch.equal(train(twin, ours, images), train(network, stock, images))
+
+
+@pytest.mark.parametrize("settings", [training.Adam(), training.Muon()], ids=["adam", "muon"])
+def test_a_pickled_optimizer_steps_alike(settings):
+    network, images = build(MIXED, 14, 4)
+    both = network, optimizers.build_optimizer(settings, network)
+    assert torch.equal(train(*pickle.loads(pickle.dumps(both)), images), train(*both, images))
 
 
 def test_a_module_that_changes_its_shape_is_refused():

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from cnn_lab.kernels.compiler import kernel
 from cnn_lab.kernels.functions import ACTIVATIONS
@@ -41,47 +41,37 @@ def channel_sums(x: Tensor) -> Tensor:
 
 
 @kernel
-def _activate(x: Array, mean: Array, scale: Array, bias: Array, out: Array, *, name: str) -> None:
+def _activate(x: Array, line: Array, out: Array, *, name: str) -> None:
+    """`line` holds each channel's mean, scale and bias."""
     for n in share(x.shape[0]):
         for y, column, c in grid(*x.shape[1:]):
-            value = (x[n, y, column, c] - mean[c]) * scale[c] + bias[c]
+            value = (x[n, y, column, c] - line[0, c]) * line[1, c] + line[2, c]
             out[n, y, column, c], _ = ACTIVATIONS[name](value)
 
 
 @kernel
-def _through_activation(
-    x: Array,
-    mean: Array,
-    scale: Array,
-    bias: Array,
-    grad: Array,
-    out: Array,
-    totals: Array,
-    *,
-    name: str,
-) -> None:
+def _deactivate(x: Array, line: Array, grad: Array, out: Array, sums: Array, *, name: str) -> None:
     def terms(at: Any) -> tuple[Value, Value]:
-        c = at[3]
-        centred = x[at] - mean[c]
-        _, slope = ACTIVATIONS[name](centred * scale[c] + bias[c])
+        centred = x[at] - line[0, at[3]]
+        _, slope = ACTIVATIONS[name](centred * line[1, at[3]] + line[2, at[3]])
         out[at] = inner = grad[at] * slope
         return inner, inner * centred
 
-    _sum_up(x, totals, terms)
+    _sum_up(x, sums, terms)
 
 
 @kernel
-def _through_statistics(x: Array, mean: Array, scale: Array, pulls: Array, grad: Array) -> None:
+def _through_statistics(x: Array, line: Array, pulls: Array, grad: Array) -> None:
     for n in share(x.shape[0]):
         for y, column, c in grid(*x.shape[1:]):
-            pull = pulls[0, c] + pulls[1, c] * (x[n, y, column, c] - mean[c])
-            grad[n, y, column, c] = (grad[n, y, column, c] - pull) * scale[c]
+            pull = pulls[0, c] + pulls[1, c] * (x[n, y, column, c] - line[0, c])
+            grad[n, y, column, c] = (grad[n, y, column, c] - pull) * line[1, c]
 
 
 def _statistics(x: Tensor, norm: Any) -> tuple[Tensor, Tensor]:
     """The mean and variance to normalise by; in training, the running ones follow them."""
     if not norm.training:
-        return norm.running_mean.clone(), norm.running_var
+        return norm.running_mean, norm.running_var
     count = x.numel() // x.shape[-1]
     # Measured from a typical value, the squares do not cancel.
     origin = x[:, x.shape[1] // 2, x.shape[2] // 2][:16].float().mean(0)
@@ -96,26 +86,22 @@ def _statistics(x: Tensor, norm: Any) -> tuple[Tensor, Tensor]:
 
 class BatchNorm(torch.autograd.Function):
     @staticmethod
-    def forward(
-        ctx: Any, x: Tensor, weight: Tensor, bias: Tensor, norm: nn.BatchNorm2d, activation: str
-    ) -> Tensor:
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor, norm: Any, name: str) -> Tensor:
         mean, variance = _statistics(x, norm)
         precision = 1 / (variance + norm.eps)
-        scale, out = weight * precision.sqrt(), torch.empty_like(x)
-        _activate(x, mean, scale, bias, out, name=activation)
-        ctx.save_for_backward(x, mean, scale, bias, precision)
-        ctx.training, ctx.activation = norm.training, activation
+        line = torch.stack([mean, weight * precision.sqrt(), bias])
+        _activate(x, line, out := torch.empty_like(x), name=name)
+        ctx.save_for_backward(x, line, precision)
+        ctx.training, ctx.activation = norm.training, name
         return out
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        x, mean, scale, bias, precision = ctx.saved_tensors
+        x, line, precision = ctx.saved_tensors
         out, totals = torch.empty_like(x), _totals(x)
-        _through_activation(
-            x, mean, scale, bias, grad.contiguous(), out, totals, name=ctx.activation
-        )
+        _deactivate(x, line, grad.contiguous(), out, totals, name=ctx.activation)
         bias_grad, covariance = totals.sum(0)
         share_of_each = x.shape[3] / x.numel() if ctx.training else 0
         pulls = torch.stack([bias_grad, covariance * precision]) * share_of_each
-        _through_statistics(x, mean, scale, pulls, out)
+        _through_statistics(x, line, pulls, out)
         return out, covariance * precision.sqrt(), bias_grad, None, None

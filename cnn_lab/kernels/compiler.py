@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from cnn_lab import hardware
+from cnn_lab.errors import UserError
 from cnn_lab.kernels import vectors
 from cnn_lab.kernels.vectors import Array, Value, emit
 from cnn_lab.storage import atomic_write, data_home
@@ -22,7 +23,7 @@ from cnn_lab.storage import atomic_write, data_home
 _TEMPLATE = """
 define void @kernel(ptr noalias %call) nounwind "min-legal-vector-width"="512" {{
 entry:
-  {cells}
+  {0}
   %threads = load i64, ptr %call
   %memory.at = getelementptr i64, ptr %call, i64 1
   %memory = load ptr, ptr %memory.at
@@ -33,7 +34,7 @@ work:
   %part = phi i32 [%member, %entry], [%next, %done]
   %thread = zext i32 %part to i64
   %scratch = getelementptr [{scratch_bytes} x i8], ptr %memory, i64 %thread
-  {lines}
+  {1}
   br label %done
 done:
   %next = add i32 %part, %team
@@ -45,7 +46,7 @@ exit:
 }}
 declare i32 @omp_get_thread_num()
 declare i32 @omp_get_num_threads()
-{declarations}
+{2}
 """
 _compiling = threading.Lock()
 
@@ -56,17 +57,17 @@ def kernel(body: Callable[..., None]) -> Callable[..., None]:
 
     @functools.wraps(body)
     def run(*arguments: Tensor | int | None, **constants: Any) -> None:
+        if torch.is_grad_enabled():  # as in a backward pass with create_graph
+            raise UserError("Second derivatives need trainer.fast_kernels=false.")
         threads = torch.get_num_threads()
         call = [threads, 0]
         forms: list[Any] = []
         for argument in arguments:
             if isinstance(argument, Tensor):
                 assert argument.is_contiguous()
-                call += argument.data_ptr(), argument.shape[0]
+                call += argument.data_ptr(), (shape := argument.shape)[0]
                 # Only a lone first dimension is a constant: any other may be the batch.
-                forms.append(
-                    (argument.dtype, argument.dim(), *(argument.shape[1:] or argument.shape))
-                )
+                forms.append((argument.dtype, len(shape), *(shape[1:] or shape)))
             else:
                 call += 0, argument or 0
                 forms.append(None if argument is None else ())
@@ -83,15 +84,12 @@ def kernel(body: Callable[..., None]) -> Callable[..., None]:
     return run
 
 
-def _trace(
-    body: Callable[..., None], forms: list[Any], constants: dict[str, Any]
-) -> tuple[str, int]:
+def _trace(body: Any, forms: list[Any], constants: dict[str, Any]) -> tuple[str, int]:
     program = vectors.program = vectors.Program()
 
     def read(kind: str, slot: int) -> Value:
-        return emit(
-            kind, f"load {kind}, {emit('ptr', f'getelementptr i64, ptr %call, i64 {slot}')}"
-        )
+        address = emit("ptr", f"getelementptr i64, ptr %call, i64 {slot}")
+        return emit(kind, f"load {kind}, {address}")
 
     def argument(slot: int, form: Any) -> Array | Value | None:
         if not form:
@@ -100,8 +98,8 @@ def _trace(
         return Array(read("ptr", slot), dtype, [read("i64", slot + 1), *shape][-rank:])
 
     body(*(argument(2 + 2 * place, form) for place, form in enumerate(forms)), **constants)
-    text = {key: "\n".join(getattr(program, key)) for key in ("cells", "lines", "declarations")}
-    return _TEMPLATE.format(**text, scratch_bytes=program.scratch_bytes), program.scratch_bytes
+    text = map("\n".join, (program.cells, program.lines, sorted(program.declarations)))
+    return _TEMPLATE.format(*text, scratch_bytes=program.scratch_bytes), program.scratch_bytes
 
 
 @functools.cache

@@ -2,13 +2,13 @@
 
 import functools
 import math
-from collections.abc import Callable
 from typing import Any
 
 import torch
 
 from cnn_lab.kernels import fourier
 from cnn_lab.kernels.direct import DirectConv
+from cnn_lab.kernels.pooling import Geometry
 from cnn_lab.kernels.products import TILE, paired
 from cnn_lab.kernels.vectors import LANES
 
@@ -18,11 +18,9 @@ MIN_DIRECT_BATCH = 4
 
 
 @functools.cache
-def choose(
-    x: torch.Size, weight: torch.Size, side: int, before: int, dtype: torch.dtype, threads: int
-) -> Callable[..., Any] | None:
+def choose(x: torch.Size, channels: int, g: Geometry, dtype: torch.dtype, threads: int) -> Any:
     """The fastest kernel for a convolution of stride 1, or None to leave it to torch."""
-    (batch, in_side, _, _), (channels, depth, size, _) = x, weight
+    (batch, in_side, _, depth), (size, side, before, _) = x, g
     if paired(dtype) and depth >= LANES and torch.cpu.get_capabilities().get("amx_bf16"):
         return None  # torch uses matrix units that vector code cannot match
     vectors, in_vectors = math.ceil(channels / LANES), math.ceil(depth / LANES)
@@ -35,8 +33,8 @@ def choose(
         transforms = turns * tiling.across**2 * (vectors + in_vectors) + 2 * depth * vectors
         return products * mix + transforms * tiling.period**2 * TRANSFORM_CYCLES
 
-    tiling = min(fourier.tilings(in_side, side, size, before), key=by_fourier, default=None)
+    tiling = min(fourier.tilings(in_side, size, side, before), key=by_fourier, default=None)
     if tiling and by_fourier(tiling) < batch * (side * size) ** 2 * mix:
         return functools.partial(fourier.FourierConv.apply, tiling)
     busy = batch >= max(MIN_DIRECT_BATCH, 0.75 * turns)
-    return DirectConv.apply if busy and math.prod(weight) <= MAX_DIRECT_WEIGHTS else None
+    return DirectConv.apply if busy and channels * depth * size**2 <= MAX_DIRECT_WEIGHTS else None

@@ -1,8 +1,6 @@
-"""A large dense layer in fp32, where torch's own products are slow on some CPUs."""
+"""A large dense layer, in panels that stay in cache. Weights are rounded on their way into one."""
 
 import math
-from collections.abc import Sequence
-from dataclasses import replace
 from typing import Any
 
 import torch
@@ -10,63 +8,75 @@ from torch import Tensor
 
 from cnn_lab.kernels.compiler import kernel
 from cnn_lab.kernels.products import TILE, TILE_COLUMNS, column_runs, outer_sum, transpose
-from cnn_lab.kernels.vectors import LANES, THREAD, Array, clamp, grid, loop, scratch, share
+from cnn_lab.kernels.vectors import LANES, THREAD, Array, clamp, grid, loop, pair, scratch, share
 
-STRIP = TILE_COLUMNS * LANES  # the columns that are copied into a panel, which stays in cache
+STRIP = TILE_COLUMNS * LANES  # the columns of a panel
 
 
-def suits(batch: int, units: int, features: int) -> bool:
+def suits(batch: int, units: int, features: int, dtype: torch.dtype) -> bool:
     large = 8 <= batch <= 1024 and units <= 1024 and units * features >= 2**19
-    return large and units % LANES == features % STRIP == 0
+    return large and units % LANES == features % STRIP == batch * dtype.itemsize % 4 == 0
 
 
-def _times(a: Array, first: Any, panel: Array, out: Array, cs: Sequence[Any], add: bool) -> None:
-    """Columns `cs` of `out` get the product of `a`, from column `first` on, with the panel."""
-    height = TILE // TILE_COLUMNS
+def _panel(a: Array, depth: int) -> tuple[Array, int]:
+    """Room for `depth` rows of the matrix that multiplies `a`, and how many go into a vector."""
+    step = 4 // a.dtype.itemsize
+    return scratch(torch.int32 if step == 2 else torch.float32, depth // step, STRIP), step
+
+
+def _times(a: Array, panel: Array, out: Array, cs: list[Any], add: bool) -> None:
+    """Columns `cs` of `out` get the product of the first columns of `a` with the panel."""
+    height, step = TILE // TILE_COLUMNS, 4 // a.dtype.itemsize
     for top in loop(a.shape[0], height):
         ms = [clamp(top + offset, 0, a.shape[0] - 1) for offset in range(height)]
         terms = (
-            ((a.spread(m, first + k) for m in ms), [panel[k, i * LANES] for i in range(len(cs))])
+            ((a.spread(m, k * step) for m in ms), [panel[k, i * LANES] for i in range(len(cs))])
             for k in loop(panel.shape[0])
         )
         sums = outer_sum([[out[m, c] if add else 0 for c in cs] for m in ms], terms)
         for m, row in zip(ms, sums, strict=True):
             for c, total in zip(cs, row, strict=True):
                 out[m, c] = total
+                out.prefetch(m, c + STRIP)
 
 
 @kernel
 def _by_transposed(a: Array, b: Array, parts: Array) -> None:
     """Each thread's part of a @ b.T, from its share of the columns of both."""
     depth = math.gcd(a.shape[1], 256)
-    panel = scratch(torch.float32, depth, STRIP)
-    out = replace(parts, pointer=parts.at(THREAD * a.shape[0]).pointer)
+    panel, step = _panel(a, depth)
     for block in share(a.shape[1] // depth):
-        for cs in column_runs(out.shape[1]):
+        for cs in column_runs(parts.shape[1]):
             for i, k in grid(len(cs), depth):
                 places = [(cs[0] + i * LANES + row, block * depth + k) for row in range(LANES)]
-                for offset, column in enumerate(transpose([b[at] for at in places])):
-                    panel[k + offset, i * LANES] = column
+                columns = transpose([b[at] for at in places])
+                for j in range(0, LANES, step):
+                    both = pair(*columns[j : j + 2]) if step == 2 else columns[j]
+                    panel[(k + j) // step, i * LANES] = both
                 for row, at in places:
                     b.prefetch(row + LANES, at)
-            _times(a, block * depth, panel, out, cs, add=True)
+            _times(a.moved(0, block * depth), panel, parts.moved(THREAD * a.shape[0]), cs, add=True)
 
 
 @kernel
 def _by_wide(a: Array, b: Array, out: Array) -> None:
     """a @ b, a strip of b's columns at a time."""
-    panel = scratch(torch.float32, a.shape[1], STRIP)
+    panel, step = _panel(a, a.shape[1])
     for strip in share(b.shape[1] // STRIP):
         for k, c in grid(*panel.shape):
-            panel[k, c] = b[k, strip * STRIP + c]
-            b.prefetch(k, (strip + 1) * STRIP + c)
-        _times(a, 0, panel, out, [strip * STRIP + c for c in range(0, STRIP, LANES)], add=False)
+            rows = [b[k * step + j, strip * STRIP + c] for j in range(step)]
+            panel[k, c] = pair(*rows) if step == 2 else rows[0]
+            for j in range(step):
+                b.prefetch(k * step + j, (strip + 1) * STRIP + c)
+        _times(a, panel, out, [strip * STRIP + c for c in range(0, STRIP, LANES)], add=False)
 
 
 class Dense(torch.autograd.Function):
+    """x @ weight.T in the type of x, which is fp32 or `paired`."""
+
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor) -> Tensor:
-        parts = x.new_zeros(torch.get_num_threads(), len(x), len(weight))
+        parts = weight.new_zeros(torch.get_num_threads(), len(x), len(weight))
         _by_transposed(x, weight, parts.flatten(0, 1))
         ctx.save_for_backward(x, weight)
         return parts.sum(0)
@@ -74,7 +84,7 @@ class Dense(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         x, weight = ctx.saved_tensors
-        x_grad = weight_grad = None
+        grad, x_grad, weight_grad = grad.to(x.dtype), None, None
         if ctx.needs_input_grad[0]:
             _by_wide(grad.contiguous(), weight, x_grad := torch.empty_like(x))
         if ctx.needs_input_grad[1]:

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from cnn_lab.kernels.batch_norm import channel_sums
 from cnn_lab.kernels.compiler import kernel
-from cnn_lab.kernels.pooling import Window, copy, drain, fill, outputs
+from cnn_lab.kernels.pooling import Geometry, copy, drain, fill, outputs
 from cnn_lab.kernels.products import TILE, column_runs, outer_sum, paired
 from cnn_lab.kernels.vectors import THREAD, Array, grid, loop, pair, runs, scratch, share
 
@@ -28,7 +28,7 @@ def _canvas(dtype: torch.dtype, side: int, channels: int) -> Array:
     return canvas
 
 
-def _correlate(canvas: Array, filters: Array, bias: Array | None, out: Array) -> None:
+def _correlate(canvas: Array, filters: Array, bias: Any, out: Array) -> None:
     size, depth, channels = filters.shape
     step = 2 if paired(canvas.dtype) else 1
     for y in loop(out.shape[0]):
@@ -83,87 +83,56 @@ def _add_filter_gradient(canvas: Array, grad: Array, total: Array) -> None:
 
 
 @kernel
-def _forward(
-    x: Array,
-    filters: Array,
-    bias: Array | None,
-    out: Array,
-    winners: Array,
-    *,
-    side: int,
-    before: int,
-    window: Window | None,
-) -> None:
-    canvas = _canvas(x.dtype, side + filters.shape[1] - 1, x.shape[3])
-    full = scratch(x.dtype, side, side, out.shape[3]) if window else None
+def _forward(x: Array, filters: Array, bias: Any, out: Array, winners: Any, *, g: Geometry) -> None:
+    canvas = _canvas(x.dtype, g.side + g.size - 1, x.shape[3])
+    full = scratch(x.dtype, g.side, g.side, out.shape[3]) if g.window else None
     for n in share(x.shape[0]):
-        copy(x.at(n), canvas.crop(before, before, x.shape[1]))
+        copy(x.at(n), canvas.crop(g.before, g.before, x.shape[1]))
         _correlate(canvas, filters.at(0), bias, full or out.at(n))
         if full:
-            drain(full, out, winners, n, window)
+            drain(full, out, winners, n, g.window)
 
 
 @kernel
 def _backward(
-    x: Array,
-    grad: Array,
-    winners: Array,
-    flipped: Array,
-    x_grad: Array | None,
-    filter_grads: Array | None,
-    *,
-    size: int,
-    side: int,
-    before: int,
-    window: Window | None,
+    x: Array, grad: Array, winners: Any, flipped: Any, x_grad: Any, parts: Any, *, g: Geometry
 ) -> None:
-    margin = size - 1 - before if x_grad else 0
-    padded = _canvas(x.dtype, x.shape[1] + size - 1, grad.shape[3])
-    full = padded.crop(margin, margin, side)
-    canvas = _canvas(x.dtype, side + size - 1, x.shape[3])
+    """Either gradient may be None. The filters' comes in parts, one for each thread."""
+    margin = g.size - 1 - g.before if x_grad else 0
+    padded = _canvas(x.dtype, x.shape[1] + g.size - 1, grad.shape[3])
+    full = padded.crop(margin, margin, g.side)
+    canvas = _canvas(x.dtype, g.side + g.size - 1, x.shape[3])
     for n in share(x.shape[0]):
-        fill(full, grad, winners, n, window)
+        fill(full, grad, winners, n, g.window)
         if x_grad:
             _correlate(padded, flipped.at(0), None, x_grad.at(n))
-        if filter_grads:
-            copy(x.at(n), canvas.crop(before, before, x.shape[1]))
-            _add_filter_gradient(canvas, full, filter_grads.at(THREAD))
+        if parts:
+            copy(x.at(n), canvas.crop(g.before, g.before, x.shape[1]))
+            _add_filter_gradient(canvas, full, parts.at(THREAD))
 
 
 class DirectConv(torch.autograd.Function):
-    """Stride 1 to a map of `side` pixels, then any max pool. Filters are (out, y, x, in)."""
+    """Filters are (out, y, x, in)."""
 
     @staticmethod
-    def forward(
-        ctx: Any,
-        x: Tensor,
-        filters: Tensor,
-        bias: Tensor | None,
-        side: int,
-        before: int,
-        window: Window | None,
-    ) -> Tensor:
-        ctx.geometry = {"side": side, "before": before, "window": window}
-        out, winners = outputs(x, side, len(filters), window)
-        _forward(x, _pack(filters, x.dtype), bias, out, winners, **ctx.geometry)
+    def forward(ctx: Any, x: Tensor, filters: Tensor, bias: Tensor | None, g: Geometry) -> Tensor:
+        out, winners = outputs(x, g.side, len(filters), g.window)
+        _forward(x, _pack(filters, x.dtype), bias, out, winners, g=g)
         ctx.save_for_backward(x, filters, winners)
+        ctx.geometry = g
         return out
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         x, filters, winners = ctx.saved_tensors
         channels, size, _, depth = filters.shape
-        grad = grad.contiguous()
-        flipped = x_grad = parts = filter_grad = None
+        grad, flipped, x_grad, parts, filter_grad = grad.contiguous(), None, None, None, None
         if ctx.needs_input_grad[0]:
-            flipped, x_grad = (
-                _pack(filters.flip(1, 2).transpose(0, 3), x.dtype),
-                torch.empty_like(x),
-            )
+            flipped = _pack(filters.flip(1, 2).transpose(0, 3), x.dtype)
+            x_grad = torch.empty_like(x)
         if ctx.needs_input_grad[1]:
             parts = filters.new_zeros(torch.get_num_threads(), size, size * depth, channels)
-        _backward(x, grad, winners, flipped, x_grad, parts, size=size, **ctx.geometry)
+        _backward(x, grad, winners, flipped, x_grad, parts, g=ctx.geometry)
         if parts is not None:
             filter_grad = parts.sum(0).permute(2, 0, 1).reshape(filters.shape).contiguous()
-        bias_grad = channel_sums(grad) if ctx.needs_input_grad[2] else None
-        return x_grad, filter_grad, bias_grad, None, None, None
+        return x_grad, filter_grad, channel_sums(grad) if ctx.needs_input_grad[2] else None, None

@@ -15,15 +15,19 @@ from torch import Tensor
 from cnn_lab.kernels.batch_norm import channel_sums
 from cnn_lab.kernels.compiler import kernel
 from cnn_lab.kernels.pooling import Window, drain, fill, outputs
-from cnn_lab.kernels.products import (
-    TILE,
-    TILE_COLUMNS,
-    column_runs,
-    outer_sum,
-    paired,
-    swap_channels,
+from cnn_lab.kernels.products import TILE, TILE_COLUMNS, outer_sum, paired, swap_channels
+from cnn_lab.kernels.vectors import (
+    FLOATS,
+    LANES,
+    Array,
+    clamp,
+    grid,
+    loop,
+    pair,
+    runs,
+    scratch,
+    share,
 )
-from cnn_lab.kernels.vectors import FLOATS, LANES, Array, clamp, grid, loop, pair, scratch, share
 
 PERIODS = (3, 4, 5, 6, 8, 9, 10, 12, 15, 16, 18, 20)
 Complex = tuple[Any, Any]
@@ -52,7 +56,7 @@ class Layout(NamedTuple):
     is_filter: bool = False
 
 
-def tilings(in_side: int, side: int, size: int, before: int) -> Iterator[Tiling]:
+def tilings(in_side: int, size: int, side: int, before: int) -> Iterator[Tiling]:
     after = side + size - 1 - before - in_side
     for period in PERIODS:
         if period >= max(in_side + after, size):  # what wraps around reads only padding
@@ -230,7 +234,7 @@ def _multiply(
         for m in loop(rows, height):
             first = clamp(m, 0, rows - height)  # the last tile overlaps the one before
             ms = [first + offset for offset in range(height)]
-            for cs in column_runs(out.shape[2], width):
+            for cs in runs(out.shape[2], width, LANES):
                 sums = outer_sum([[0, 0] * len(cs)] * height, terms(a_row, b_row, ms, cs))
                 for row, parts in zip(ms, sums, strict=True):
                     for c, re, im in zip(cs, parts, parts[len(cs) :], strict=False):
@@ -259,17 +263,8 @@ class FourierConv(torch.autograd.Function):
     """As `DirectConv`. By the signs of the transforms, one kind of product serves each pass."""
 
     @staticmethod
-    def forward(
-        ctx: Any,
-        tiling: Tiling,
-        x: Tensor,
-        filters: Tensor,
-        bias: Tensor | None,
-        side: int,
-        before: int,
-        window: Window | None,
-    ) -> Tensor:
-        channels, size, _, depth = filters.shape
+    def forward(ctx: Any, tiling: Tiling, x: Tensor, filters: Tensor, bias: Any, g: Any) -> Tensor:
+        (channels, _, _, depth), (size, side, before, window) = filters.shape, g
         rows = len(x) * tiling.across**2
         extent = tiling.period if tiling.across > 1 else before + x.shape[1]
         x_layout = Layout(tiling, x.shape[1], before, extent)
@@ -306,4 +301,4 @@ class FourierConv(torch.autograd.Function):
             x_grad, _ = outputs(grad, x_layout.side, depth, None)
             _synthesise(product, None, x_grad, None, layout=x_layout, sign=-1)
         bias_grad = channel_sums(grad) if ctx.needs_input_grad[3] else None
-        return None, x_grad, filter_grad, bias_grad, None, None, None
+        return None, x_grad, filter_grad, bias_grad, None

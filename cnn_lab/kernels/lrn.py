@@ -1,7 +1,9 @@
 """Local response normalisation, joined with the activation before it."""
 
 import math
+from collections.abc import Iterator
 from functools import partial
+from operator import add
 from typing import Any, NamedTuple
 
 import torch
@@ -9,17 +11,7 @@ from torch import Tensor
 
 from cnn_lab.kernels.compiler import kernel
 from cnn_lab.kernels.functions import ACTIVATIONS, inverse_root
-from cnn_lab.kernels.vectors import (
-    FLOATS,
-    LANES,
-    Array,
-    Value,
-    broadcast,
-    loop,
-    runs,
-    share,
-    shuffle,
-)
+from cnn_lab.kernels.vectors import FLOATS, LANES, Array, broadcast, loop, runs, share, shuffle
 
 
 class Response(NamedTuple):
@@ -31,17 +23,23 @@ class Response(NamedTuple):
     alpha: float
 
 
-def _neighbourhood(pixels: list[Value], vectors: int, radius: int, zero: Value) -> list[Value]:
+def _neighbourhood(values: list[Any], vectors: int, radius: int, zero: Any) -> list[Any]:
     """For each channel, the sum over those within the radius. A pixel takes `vectors` values."""
-    sums = []
-    for i, here in enumerate(pixels):
-        below = pixels[i - 1] if i % vectors else zero
-        above = pixels[i + 1] if (i + 1) % vectors else zero
-        steps = range(1, radius + 1)
-        lower = sum(shuffle(below, here, range(LANES - by, 2 * LANES - by)) for by in steps)
-        upper = sum(shuffle(here, above, range(by, LANES + by)) for by in steps)
-        sums.append(here + lower + upper)
-    return sums
+
+    def shifted(xs: list[Any], by: int) -> Iterator[Any]:
+        for i, x in enumerate(xs):
+            j = i + (1 if by > 0 else -1)
+            beside = xs[j] if j // vectors == i // vectors else zero
+            yield shuffle(x, beside, [(lane + by) % (2 * LANES) for lane in range(LANES)])
+
+    def one_side(reach: int, sign: int) -> list[Any]:
+        if reach % 2:
+            nearer = one_side(reach - 1, sign) if reach > 1 else [0] * len(values)
+            return list(map(add, nearer, shifted(values, sign * reach)))
+        half = one_side(reach // 2, sign)
+        return list(map(add, half, shifted(half, sign * reach // 2)))
+
+    return list(map(sum, zip(values, one_side(radius, 1), one_side(radius, -1), strict=True)))
 
 
 @kernel
@@ -53,7 +51,9 @@ def _lrn(x: Array, grad: Array | None, out: Array, *, response: Response) -> Non
     zero = broadcast((x.shape[0] >> 62).to("i32", "trunc")).to(FLOATS)
     around = partial(_neighbourhood, vectors=len(channels), radius=radius, zero=zero)
     for n, y in ((n, y) for n in share(x.shape[0]) for y in loop(x.shape[1])):
-        for columns in runs(x.shape[2], math.ceil(4 / len(channels))):  # to overlap their waits
+        for columns in runs(
+            x.shape[2], math.ceil(LANES / 2 / len(channels))
+        ):  # to overlap their waits
             places = [(n, y, column, c) for column in columns for c in channels]
             values, slopes = zip(*(ACTIVATIONS[activation](x[at]) for at in places), strict=True)
             totals = around([value * value for value in values])

@@ -26,31 +26,25 @@ def _mean_power(image: Array, origin: Value, power: int) -> Value:
 
 
 @kernel
-def _by_image(images: Array, out: Array) -> None:
+def _standardise(images: Array, given: Array | None, out: Array) -> None:
     floor = 1 / (images.shape[1] * images.shape[2])
     for n in share(images.shape[0]):
-        first = images[n, 0, 0]
-        origin = shuffle(first, first, [0] * LANES)  # so that a flat image gives exact zeros
-        mean = origin + _mean_power(images.at(n), origin, 1)
-        variance = _mean_power(images.at(n), mean, 2)
-        scale = inverse_root(where(variance < floor, floor, variance))
+        if not given:
+            first = images[n, 0, 0]
+            origin = shuffle(first, first, [0] * LANES)  # so that a flat image gives exact zeros
+            mean = origin + _mean_power(images.at(n), origin, 1)
+            variance = _mean_power(images.at(n), mean, 2)
+            scale = inverse_root(where(variance < floor, floor, variance))
         for y, x in grid(*images.shape[1:]):
+            if given:
+                mean, scale = given[0, x], given[1, x]
             out[n, y, x] = (images[n, y, x] - mean) * scale
 
 
-@kernel
-def _by_colour(images: Array, mean: Array, scale: Array, out: Array) -> None:
-    for n in share(images.shape[0]):
-        for y, x in grid(*images.shape[1:]):
-            out[n, y, x] = (images[n, y, x] - mean[x]) * scale[x]
-
-
-def standardise(images: Tensor, given: tuple[Tensor, Tensor] | None, dtype: torch.dtype) -> Tensor:
-    """By the given mean and deviation of each colour, or else by each image's own."""
-    out = torch.empty_like(images, dtype=dtype)
-    if given:
-        mean, scale = given[0].repeat(images.shape[2]), (1 / given[1]).repeat(images.shape[2])
-        _by_colour(images.flatten(2), mean, scale, out.flatten(2))
-    else:
-        _by_image(images.flatten(2), out.flatten(2))
+@torch.no_grad()
+def standardise(images: Tensor, given: Tensor | None, dtype: torch.dtype) -> Tensor:
+    """By the given mean and scale of each colour, or else by each image's own."""
+    given = None if given is None else given.repeat(1, images.shape[2])
+    out = torch.empty(images.shape, dtype=dtype)
+    _standardise(images.contiguous().flatten(2), given, out.flatten(2))
     return out

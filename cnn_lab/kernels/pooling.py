@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from cnn_lab.kernels.compiler import kernel
-from cnn_lab.kernels.vectors import WORDS, Array, clamp, grid, share, typed, where
+from cnn_lab.kernels.vectors import WORDS, Array, Value, clamp, grid, share, typed, where
 
 
 class Window(NamedTuple):
@@ -16,6 +16,15 @@ class Window(NamedTuple):
     stride: int
     before: int
     out_side: int
+
+
+class Geometry(NamedTuple):
+    """Filters of `size` pixels make a map of `side` pixels at stride 1; then comes any pool."""
+
+    size: int
+    side: int
+    before: int
+    window: Window | None = None
 
 
 def outputs(like: Tensor, side: int, channels: int, window: Window | None) -> tuple[Tensor, Any]:
@@ -39,6 +48,15 @@ def _pixels(window: Window, side: int, y: Any, x: Any) -> Iterator[tuple[int, tu
     return enumerate(itertools.product(along(y), along(x)))
 
 
+def _best(entries: list[tuple[Value, Any]]) -> tuple[Value, Any]:
+    """As in torch, the first of equals or the last NaN. Halving lets comparisons overlap."""
+    if not (half := len(entries) // 2):
+        return entries[0]
+    (a, first), (b, second) = _best(entries[:half]), _best(entries[half:])
+    stays = a.not_below(b) & b.equals(b)
+    return where(stays, a, b), where(stays, first, second, WORDS)
+
+
 def copy(source: Array, target: Array) -> None:
     source, target = source.rows(), target.rows()
     for index in grid(*source.shape):
@@ -50,13 +68,9 @@ def drain(canvas: Array, maps: Array, winners: Array, n: Any, window: Window | N
     if window is None:
         return copy(canvas, maps.at(n))
     for y, x, c in grid(*maps.shape[1:]):
-        (_, first), *others = _pixels(window, canvas.shape[0], y, x)
-        best, winner = canvas[*first, c], typed(0, WORDS)
-        for number, pixel in others:
-            value = canvas[*pixel, c]
-            better = (value > best) | value.differs(value)  # as in torch: first of equals, or NaN
-            best, winner = where(better, value, best), where(better, number, winner, WORDS)
-        maps[n, y, x, c], winners[n, y, x, c] = best, winner
+        pixels = _pixels(window, canvas.shape[0], y, x)
+        entries = [(canvas[*pixel, c], typed(number, WORDS)) for number, pixel in pixels]
+        maps[n, y, x, c], winners[n, y, x, c] = _best(entries)
 
 
 def fill(canvas: Array, maps: Array, winners: Array, n: Any, window: Window | None) -> None:

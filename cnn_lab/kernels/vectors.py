@@ -31,7 +31,7 @@ FLOATS, WORDS, HALVES, MASK = (vector(element) for element in ("float", "i32", "
 class Program:
     """The kernel being written down."""
 
-    declarations: dict[str, None] = field(default_factory=dict)
+    declarations: set[str] = field(default_factory=set)
     cells: list[str] = field(default_factory=list)
     lines: list[str] = field(default_factory=list)
     scratch_bytes: int = 0
@@ -47,9 +47,7 @@ def emit(kind: str, instruction: str) -> "Value":
 
 
 def call(kind: str, function: str, *arguments: "Value") -> "Value":
-    program.declarations[f"declare {kind} @{function}({', '.join(a.kind for a in arguments)})"] = (
-        None
-    )
+    program.declarations.add(f"declare {kind} @{function}({', '.join(a.kind for a in arguments)})")
     return emit(kind, f"call {kind} @{function}({', '.join(map(str, arguments))})")
 
 
@@ -63,9 +61,7 @@ def typed(value: Any, kind: str) -> "Value":
     return Value(kind, f"splat (i32 {value})" if kind == WORDS else str(value))
 
 
-def _operator(
-    on_floats: str, on_integers: str, neutral: int | None = None, swap: bool = False
-) -> Any:
+def _operator(on_floats: str, on_integers: str, neutral: Any = None, swap: bool = False) -> Any:
     def apply(self: "Value", other: Any) -> Any:
         if not isinstance(other, Value):  # folding these prunes the Fourier transforms
             if other == neutral:
@@ -96,7 +92,7 @@ class Value:
     __and__, __or__, __xor__ = _operator("", "and"), _operator("", "or"), _operator("", "xor")
     __lshift__, __rshift__ = _operator("", "shl"), _operator("", "lshr")
     __gt__, __lt__ = _operator("fcmp ogt", "icmp sgt"), _operator("fcmp olt", "icmp slt")
-    equals, differs = _operator("fcmp oeq", "icmp eq"), _operator("fcmp une", "icmp ne")
+    equals, not_below = _operator("fcmp oeq", "icmp eq"), _operator("fcmp uge", "icmp sge")
 
     def __neg__(self) -> "Value":
         return emit(FLOATS, f"fneg {self}")
@@ -134,11 +130,11 @@ def _narrow(x: Value) -> Value:
         return x.to(vector("bfloat"), "fptrunc").to(HALVES)
     bits = x.to(WORDS)
     rounded = (bits + 0x7FFF + (bits >> 16 & 1)) >> 16
-    return where(x.differs(x), 0x7FC0, rounded, WORDS).to(HALVES, "trunc")
+    return where(x.equals(x), rounded, 0x7FC0, WORDS).to(HALVES, "trunc")
 
 
 def _widen(x: Value) -> Value:
-    if BF16:
+    if BF16:  # said this way, LLVM drops it before a `_narrow`
         return x.to(vector("bfloat")).to(FLOATS, "fpext")
     return (x.to(WORDS, "zext") << 16).to(FLOATS)
 
@@ -204,7 +200,7 @@ def runs(count: int, most: int, step: int = 1) -> Iterator[list[Any]]:
         yield list(range(whole, count, step))
 
 
-THREAD, THREADS = Value("i64", "%thread"), Value("i64", "%threads")
+THREAD, THREADS, UNALIGNED = Value("i64", "%thread"), Value("i64", "%threads"), Value("i32", "1")
 
 
 def share(count: Any) -> Iterator[Any]:
@@ -223,6 +219,7 @@ class Array:
 
     def __post_init__(self) -> None:
         self.element = ELEMENTS[self.dtype]
+        self.suffix = f"v{LANES}{self.element.replace('float', 'f32')}.p0"
         self.strides = self.strides or [
             math.prod(self.shape[after + 1 :]) for after in range(len(self.shape))
         ]
@@ -238,8 +235,11 @@ class Array:
         rank = len(index)
         return Array(self._address(index), self.dtype, self.shape[rank:], self.strides[rank:])
 
+    def moved(self, *index: Any) -> "Array":
+        return replace(self, pointer=self._address(index))
+
     def crop(self, y: Any, x: Any, side: int) -> "Array":
-        return replace(self, pointer=self._address((y, x)), shape=(side, side, self.shape[2]))
+        return replace(self.moved(y, x), shape=(side, side, self.shape[2]))
 
     def rows(self) -> "Array":
         """A map with the pixels and channels of each row as one dimension."""
@@ -258,9 +258,7 @@ class Array:
         address, kind, mask = self._address(index), vector(self.element), self.mask(index[-1])
         if mask:
             zeros = Value(kind, "zeroinitializer")
-            x = call(
-                kind, f"llvm.masked.load.{self._suffix}", address, typed(1, "i32"), mask, zeros
-            )
+            x = call(kind, f"llvm.masked.load.{self.suffix}", address, UNALIGNED, mask, zeros)
         else:
             x = emit(kind, f"load {kind}, {address}, align 1")
         if self.dtype == torch.uint8:
@@ -275,13 +273,9 @@ class Array:
         elif self.dtype == torch.uint8:
             x = x.to(vector("i8"), "trunc")
         if mask := self.mask(index[-1]):
-            call("void", f"llvm.masked.store.{self._suffix}", x, address, typed(1, "i32"), mask)
+            call("void", f"llvm.masked.store.{self.suffix}", x, address, UNALIGNED, mask)
         else:
             emit("void", f"store {x}, {address}, align 1")
-
-    @property
-    def _suffix(self) -> str:
-        return f"v{LANES}{self.element.replace('float', 'f32')}.p0"
 
     def spread(self, *index: Any) -> Value:
         """One float or word in every lane; from bf16, the pair that starts there."""

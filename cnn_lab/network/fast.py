@@ -20,14 +20,26 @@ def accelerate(network: Network) -> Callable[[Tensor], Tensor]:
     from cnn_lab.network.rewrite import rewrite  # imports the compiler
 
     rewritten = rewrite(network)
-    return lambda images: rewritten(images) if _usual(network, images) else network(images)
+    modules = {module: dict(module._modules) for module in network.modules()}
+
+    def forward(images: Tensor) -> Tensor:
+        # The rewrite calls no hooks, and would not notice that a block was replaced.
+        usual = _usual(network, images) and all(
+            m._modules == children
+            and not (m._forward_hooks or m._forward_pre_hooks or m._backward_hooks)
+            for m, children in modules.items()
+        )
+        return rewritten(images) if usual else network(images)
+
+    return forward
 
 
 def _usual(network: Network, images: Tensor) -> bool:
     """Whether this is a call that the kernels were written for."""
     mean, side = network.normalize.mean, network.image_size
     return (
-        images.is_cpu
+        not (torch.jit.is_tracing() or torch.compiler.is_compiling())
+        and images.is_cpu
         and images.dtype in (torch.uint8, torch.float32)
         and images.shape[1:] == (side, side, 3)
         and images.numel() > 0

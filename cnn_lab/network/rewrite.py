@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from cnn_lab.kernels import batch_norm, convolution, dense, functions, lrn, pixels, pooling
+from cnn_lab.kernels.products import paired
 from cnn_lab.network import chains, layers
 from cnn_lab.network.network import Network, Normalize
 
@@ -18,6 +19,7 @@ MONOTONIC = ("relu", "leaky_relu")  # these commute with a max pool, after which
 MAX_POOL_KERNEL = 5
 MAX_LRN_CHANNELS = 512
 MAX_LRN_RADIUS = 8
+MAX_FP32_MULTIPLICATIONS = 2**23  # in a smaller dense layer, bf16 saves less than rounding costs
 
 
 def rewrite(network: Network) -> Step:
@@ -130,31 +132,36 @@ def _as_declared(block: layers.Block, x: Tensor) -> Tensor:
 
 def _normalize(normalize: Normalize, rounded: bool, images: Tensor) -> Tensor:
     dtype = _precision() if rounded else torch.float32
-    given = None if normalize.mode == "per_image" else (normalize.mean, normalize.std)
-    return pixels.standardise(images.contiguous(), given, dtype)
+    own = normalize.mode == "per_image"
+    given = None if own else torch.stack([normalize.mean, 1 / normalize.std])
+    return pixels.standardise(images, given, dtype)
 
 
 def _conv(block: layers.Conv, window: pooling.Window | None, x: Tensor) -> Tensor:
-    geometry = block.out_shape[1], block.before
+    geometry = pooling.Geometry(block.kernel, block.out_shape[1], block.before, window)
     if block.stride == block.groups == 1:
         machine = _precision(), torch.get_num_threads()
-        if method := convolution.choose(x.shape, block.weight.shape, *geometry, *machine):
+        if method := convolution.choose(x.shape, len(block.weight), geometry, *machine):
             filters = block.weight.permute(0, 2, 3, 1)
-            return method(x.to(_precision()), filters, block.bias, *geometry, window)
+            return method(x.to(_precision()), filters, block.bias, geometry)
     x = _plain(block.convolve, x)
     return pooling.MaxPool.apply(x, window) if window else x
 
 
 def _dense(block: layers.Dense, x: Tensor) -> Tensor:
-    x = x.flatten(1)
-    if _precision() != torch.float32 or not dense.suits(len(x), *block.weight.shape):
+    x, dtype = x.flatten(1), torch.bfloat16 if paired(_precision()) else torch.float32
+    if dense.suits(len(x), len(block.weight), x.shape[1], dtype):
+        x = dense.Dense.apply(x.to(dtype).contiguous(), block.weight)
+        return block.finish(x if block.bias is None else x + block.bias)
+    if len(x) * block.multiplications > MAX_FP32_MULTIPLICATIONS:
         return block(x)
-    x = dense.Dense.apply(x.float().contiguous(), block.weight)
-    return block.finish(x if block.bias is None else x + block.bias)
+    with torch.autocast("cpu", enabled=False):
+        return block(x.float())
 
 
 def _batch_norm(norm: nn.BatchNorm2d, activation: str, x: Tensor) -> Tensor:
-    if x.numel() == x.shape[3]:  # one value has no variance, and torch knows what to say
+    # One value has no variance. Weight averaging and fine-tuning callbacks change the settings.
+    if x.numel() == x.shape[3] or norm.momentum is None or not norm.track_running_stats:
         return layers.ACTIVATIONS[activation](_plain(norm, x))
     return batch_norm.BatchNorm.apply(x, norm.weight, norm.bias, norm, activation)
 

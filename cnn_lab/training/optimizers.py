@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -16,14 +17,16 @@ def build_optimizer(settings: spec.AnyOptimizer, network: Network) -> torch.opti
     groups = _groups(network, settings.weight_decay)
     match settings:
         case spec.Adam() | spec.AdamW():
-            kind = torch.optim.Adam if settings.type == "adam" else torch.optim.AdamW
-            return kind(groups, settings.lr, settings.betas, fused=True)
+            on_cpu = network.normalize.mean.is_cpu
+            kind: Any = CpuAdam if on_cpu else partial(torch.optim.Adam, fused=True)
+            decoupled = settings.type == "adamw"
+            return kind(groups, settings.lr, settings.betas, decoupled_weight_decay=decoupled)
         case spec.Sgd(lr=lr, momentum=momentum, nesterov=nesterov):
             return torch.optim.SGD(
                 groups, lr, momentum, nesterov=nesterov and momentum > 0, fused=True
             )
         case spec.Muon():
-            return Muon(groups, settings)
+            return Muon(groups, settings.model_dump())
 
 
 def _groups(network: Network, weight_decay: float) -> list[dict[str, Any]]:
@@ -45,40 +48,54 @@ def _groups(network: Network, weight_decay: float) -> list[dict[str, Any]]:
     ]
 
 
-class Muon(torch.optim.Optimizer):
-    """Nesterov momentum, with each hidden block's update orthogonalised (Jordan et al., 2024).
-
-    Torch's own takes neither convolution filters nor the other parameters of a network.
-    """
-
-    def __init__(self, groups: list[dict[str, Any]], settings: spec.Muon) -> None:
-        super().__init__(groups, {"lr": settings.lr})
-        self.settings = settings
+class _ByGroup(torch.optim.Optimizer):
+    _update: Callable[[dict[str, Any]], None]
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         loss = closure() if closure else None
         with torch.no_grad():
             for group in self.param_groups:
-                for parameter in group["params"]:
-                    if parameter.grad is not None:
-                        self._update(parameter, parameter.grad, group)
+                if any(parameter.grad is not None for parameter in group["params"]):
+                    self._update(group)
         return loss
 
-    def _update(self, parameter: Tensor, gradient: Tensor, group: dict[str, Any]) -> None:
-        settings, hidden = self.settings, group["role"] == "hidden"
-        momentum = settings.momentum if hidden else settings.sgd_momentum
-        if not (state := self.state[parameter]):
-            state["velocity"] = torch.zeros_like(parameter)
-        update = gradient.add(state["velocity"].mul_(momentum).add_(gradient), alpha=momentum)
-        if hidden and settings.normalize:
-            parameter.mul_(len(parameter) ** 0.5 / parameter.norm())
-        else:
-            # Biases too, and at one pace for all: their rates may be hundreds of times apart.
-            parameter.mul_(1 - settings.weight_decay * group["lr"] / group["lr_scale"])
-        if hidden:  # as rows with the input channel last, which is how filters lie in memory
-            rows = update.movedim(1, -1)
-            update = orthogonalise(rows.flatten(1)).view(rows.shape).movedim(-1, 1)
-        parameter.sub_(update, alpha=group["lr"])
+
+class CpuAdam(_ByGroup, torch.optim.Adam):
+    """Torch's fused update, without the checks around it, which take as long as it does."""
+
+    def _update(self, group: dict[str, Any]) -> None:
+        tensors: list[Any] = [[] for _ in range(6)]  # parameters, gradients, moments, steps
+        self._init_group(group, *tensors)
+        torch._foreach_add_(tensors[-1], 1)
+        update = torch._fused_adamw_ if group["decoupled_weight_decay"] else torch._fused_adam_
+        options = {key: group[key] for key in ("lr", "weight_decay", "eps", "amsgrad", "maximize")}
+        update(*tensors, beta1=group["betas"][0], beta2=group["betas"][1], **options)
+
+
+class Muon(_ByGroup):
+    """Nesterov momentum, with each hidden block's update orthogonalised (Jordan et al., 2024).
+
+    Torch's own takes neither convolution filters nor the other parameters of a network.
+    """
+
+    def _update(self, group: dict[str, Any]) -> None:
+        hidden = group["role"] == "hidden"
+        momentum = self.defaults["momentum" if hidden else "sgd_momentum"]
+        for parameter in group["params"]:
+            if (gradient := parameter.grad) is None:
+                continue
+            if not (state := self.state[parameter]):
+                state["velocity"] = torch.zeros_like(parameter)
+            update = gradient.add(state["velocity"].mul_(momentum).add_(gradient), alpha=momentum)
+            if hidden and self.defaults["normalize"]:
+                parameter.mul_(len(parameter) ** 0.5 / parameter.norm())
+            else:
+                # Biases too, and at one pace for all: their rates may be hundreds of times apart.
+                parameter.mul_(1 - self.defaults["weight_decay"] * group["lr"] / group["lr_scale"])
+            if hidden:  # as rows with the input channel last, which is how filters lie in memory
+                rows = update.movedim(1, -1)
+                update = orthogonalise(rows.flatten(1)).view(rows.shape).movedim(-1, 1)
+            parameter.sub_(update, alpha=group["lr"])
 
 
 def orthogonalise(matrix: Tensor, steps: int = 3) -> Tensor:
