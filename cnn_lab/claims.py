@@ -1,9 +1,10 @@
 """Claiming a folder for a run or a sweep, so that nothing is overwritten or trained twice."""
 
+import itertools
 import shutil
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import filelock
@@ -55,14 +56,12 @@ def _is_unused(folder: Path) -> bool:
 def _new_folder() -> Path:
     stem = Path("outputs", time.strftime("%Y-%m-%d"), time.strftime("%H-%M-%S")).absolute()
     stem.parent.mkdir(parents=True, exist_ok=True)
-    folder, number = stem, 1
-    while True:
-        try:
+    for number in itertools.count(1):
+        folder = stem.with_name(f"{stem.name}-{number}") if number > 1 else stem
+        with suppress(FileExistsError):
             folder.mkdir()
-            return folder
-        except FileExistsError:
-            number += 1
-            folder = stem.with_name(f"{stem.name}-{number}")
+            break
+    return folder
 
 
 @contextmanager

@@ -10,7 +10,7 @@ from cnn_lab import claims
 from cnn_lab.console import command, format_scores, progress_bar, shown
 from cnn_lab.data.dataset import Dataset
 from cnn_lab.data.module import ImageData
-from cnn_lab.data.sources import load_dataset
+from cnn_lab.data.sources import load_dataset, load_shared
 from cnn_lab.describe import data_line, model_line
 from cnn_lab.errors import UserError
 from cnn_lab.inference.model import Model
@@ -32,11 +32,13 @@ from cnn_lab.training.supervisor import Pruner, Stop, Supervisor
 class Job:
     """Making one checks the data, the shapes and the memory, and writes nothing."""
 
-    def __init__(self, settings: Settings, stored: RunFolder | None = None) -> None:
+    def __init__(
+        self, settings: Settings, stored: RunFolder | None = None, in_sweep: bool = False
+    ) -> None:
         """With `stored`, go on from that folder's split and last checkpoint."""
         self.settings = settings
         self.result = stored.result if stored and stored.started else Result()
-        dataset = self._load_data(stored.read_split() if stored else None)
+        dataset = self._load_data(stored.read_split() if stored else None, in_sweep)
         self.data = ImageData(settings, dataset)
         self.loggers = [logger_factory(name, given) for name, given in settings.loggers.items()]
         self.progress = Progress()
@@ -51,11 +53,11 @@ class Job:
             self.result.skipped = self.result.skipped or dataset.skipped
         check_trainable(self.classifier, self.data)
 
-    def _load_data(self, recorded: list[SplitRow] | None) -> Dataset:
+    def _load_data(self, recorded: list[SplitRow] | None, in_sweep: bool) -> Dataset:
         data, size = self.settings.data, self.settings.model.image_size
         if self.result.classes:
             return load_dataset(data, size, recorded, self.result.classes)
-        dataset = load_dataset(data, size)
+        dataset = (load_shared if in_sweep else load_dataset)(data, size)
         if recorded and recorded != dataset.split_rows():  # it changed after the sweep's check
             return replace(load_dataset(data, size, recorded), skipped=dataset.skipped)
         return dataset

@@ -1,6 +1,7 @@
 """The run folder's format. Reading one executes nothing from it."""
 
 import csv
+import functools
 import io
 import json
 import os
@@ -230,6 +231,7 @@ def _read_csv(path: Path) -> list[dict[str, Any]]:
         return list(csv.DictReader(file))
 
 
+@functools.lru_cache(maxsize=10_000)
 def _join_labels(labels: tuple[str, ...]) -> str:
     # CSV within the cell, so that a class name may hold the separator.
     cell = io.StringIO()
@@ -237,5 +239,6 @@ def _join_labels(labels: tuple[str, ...]) -> str:
     return cell.getvalue().removesuffix("\r\n")
 
 
+@functools.lru_cache(maxsize=10_000)
 def _split_labels(cell: str) -> tuple[str, ...]:
     return tuple(next(csv.reader([cell], delimiter=LABEL_SEPARATOR), []))

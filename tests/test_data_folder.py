@@ -282,12 +282,12 @@ BUILD = """
 import itertools, os, sys
 from cnn_lab.data import cache, sources
 
-def dying(*arguments, decode=cache.decode_with_details):
+def dying(*arguments, decode=cache.decode_many):
     yield from itertools.islice(decode(*arguments), 50)
     os._exit(9)
 
 if sys.argv[2:]:
-    cache.decode_with_details, cache._SECONDS_BETWEEN_SAVES = dying, float(sys.argv[2])
+    cache.decode_many, cache._SECONDS_BETWEEN_SAVES = dying, float(sys.argv[2])
 sources.load_dataset(sources.Folder(root=sys.argv[1]), 8)
 """
 

@@ -19,7 +19,7 @@ import numpy as np
 
 from cnn_lab.console import progress_bar
 from cnn_lab.data.home import writing
-from cnn_lab.data.images import Decoded, decode_with_details
+from cnn_lab.data.images import Decoded, decode_many
 from cnn_lab.errors import UserError
 from cnn_lab.settings.data import Resize
 from cnn_lab.storage import atomic_write, data_home, write_text
@@ -113,7 +113,7 @@ class _FileCache:
 
     def add(self, root: Path, stamps: dict[str, str], resize: Resize) -> None:
         _check_room(self.folder, len(stamps), self.size)
-        results = decode_with_details((_joined(root, path) for path in stamps), self.size, resize)
+        results = decode_many((_joined(root, path) for path in stamps), self.size, resize)
         saved = time.monotonic()
         with self.file.open("r+b") as file, progress_bar("Decoding images", len(stamps)) as advance:
             file.seek(self.rows * self.row_bytes)

@@ -15,7 +15,7 @@ from cnn_lab.data.cache import cached_array, stamp
 from cnn_lab.data.dataset import Dataset
 from cnn_lab.data.folder import scan
 from cnn_lab.data.home import whole_folder, writing
-from cnn_lab.data.images import decode_many
+from cnn_lab.data.images import Decoded, decode_many
 from cnn_lab.errors import UserError
 from cnn_lab.settings.data import Cifar10
 from cnn_lab.storage import data_home
@@ -91,12 +91,15 @@ def _records(file: Path) -> np.ndarray:
 
 
 def _pixels(batches: list[np.ndarray], size: int) -> Iterator[np.ndarray]:
-    with progress_bar("Preparing CIFAR-10", sum(map(len, batches))) as advance:
+    with progress_bar("Preparing CIFAR-10", len(batches)) as advance:
         for batch in batches:
             images = batch[:, 1:].reshape(-1, 3, 32, 32).transpose(0, 2, 3, 1)
-            for pixels in [images] if size == 32 else decode_many(images, size, "stretch"):
-                yield np.asarray(pixels)
-                advance(len(images) if size == 32 else 1)
+            if size == 32:
+                yield images
+            else:
+                resized = decode_many(images, size, "stretch")
+                yield from (each.pixels for each in resized if isinstance(each, Decoded))
+            advance(1)
 
 
 def _locate(data: Cifar10) -> Path:

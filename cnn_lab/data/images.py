@@ -59,20 +59,14 @@ def decode(source: Source, size: int, resize: Resize) -> np.ndarray:
     result = next(decode_many([source], size, resize))
     if isinstance(result, UnreadableImage):
         raise result
-    return result
+    return result.pixels
 
 
 def decode_many(
     sources: Iterable[Source], size: int, resize: Resize
-) -> Iterator[np.ndarray | UnreadableImage]:
-    """Decode on all cores, in order, holding a few dozen images for each core."""
-    for result in decode_with_details(sources, size, resize):
-        yield result.pixels if isinstance(result, Decoded) else result
-
-
-def decode_with_details(
-    sources: Iterable[Source], size: int, resize: Resize
 ) -> Iterator[Decoded | UnreadableImage]:
+    """Decode on all cores, in order, holding a few dozen images for each core."""
+
     def attempt(source: Source) -> Decoded | UnreadableImage:
         try:
             return _decode(source, size, resize)

@@ -1,5 +1,6 @@
 """From the `data` settings to a `Dataset`."""
 
+import functools
 from collections import defaultdict
 from dataclasses import replace
 from pathlib import Path
@@ -47,6 +48,14 @@ def load_dataset(
     if absent := [dataset.classes[i] for i in np.flatnonzero(dataset.class_counts("train") == 0)]:
         dataset.notes.append(f"No training image has the label {some(absent)}.")
     return dataset
+
+
+def load_shared(data: AnyData, size: int) -> Dataset:
+    """For a sweep, whose jobs mostly share their data: it is read again only for other settings."""
+    return _load_last(data.model_copy(update={"batch_size": 1}), size)
+
+
+_load_last = functools.lru_cache(maxsize=1)(load_dataset)
 
 
 def load_for_scoring(data: AnyData, size: int, classes: list[str], multi_label: bool) -> Dataset:

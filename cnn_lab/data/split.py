@@ -43,5 +43,8 @@ def _strata(labels: np.ndarray) -> np.ndarray:
     """An image with several labels counts under its rarest; one with none, apart."""
     if labels.ndim == 1:
         return labels
-    by_rarity = labels[:, np.argsort(labels.sum(0), kind="stable")]
-    return np.where(by_rarity.any(1), by_rarity.argmax(1), labels.shape[1])
+    places = labels.sum(0).argsort(kind="stable").argsort()
+    images, classes = labels.nonzero()
+    strata = np.full(len(labels), len(places))
+    np.minimum.at(strata, images, places[classes])
+    return strata

@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from cnn_lab.data.augment import mean_over_views
 from cnn_lab.data.dataset import Dataset
 from cnn_lab.data.folder import find_images
-from cnn_lab.data.images import Source, decode_many
+from cnn_lab.data.images import Decoded, Source, decode_many
 from cnn_lab.errors import UserError
 from cnn_lab.network import Network
 from cnn_lab.network.fast import accelerate
@@ -112,26 +112,25 @@ class Model:
         decoded = decode_many(to_decode, self.settings.model.image_size, self.settings.data.resize)
         pairs = zip(sources, decoded, strict=True)
         while batch := list(itertools.islice(pairs, self.batch_size)):
-            answers = self._answers([p for _, p in batch if isinstance(p, np.ndarray)], top)
-            for source, pixels in batch:
+            answers = self._answers([d.pixels for _, d in batch if isinstance(d, Decoded)], top)
+            for source, result in batch:
                 path = source if isinstance(source, Path) else None
-                if isinstance(pixels, np.ndarray):
-                    yield Prediction(path, next(answers)), pixels
+                if isinstance(result, Decoded):
+                    yield Prediction(path, next(answers)), result.pixels
+                elif path and os.path.isdir(path):  # noqa: PTH112 - never raises
+                    yield Prediction(path, error="it holds no images"), None
                 else:
-                    empty = path is not None and os.path.isdir(path)  # noqa: PTH112 - never raises
-                    yield (
-                        Prediction(path, error="it holds no images" if empty else str(pixels)),
-                        None,
-                    )
+                    yield Prediction(path, error=str(result)), None
 
     def _answers(self, images: list[np.ndarray], top: int | None) -> Iterator[dict[str, float]]:
         logits = self.logits(np.stack(images))
-        # By logit, as the scores are: a sigmoid rounds all large ones to 1.
-        one = top == 1 or not (top or self.multi_label)
-        order = (logits.argmax(1, True) if one else (-logits).argsort(stable=True)).numpy()
         chances = self.loss.probabilities(logits).numpy()
-        for ranking, row in zip(order, chances, strict=True):
-            count = top or (np.count_nonzero(row > THRESHOLD) if self.multi_label else 1)
+        counts = np.full(len(images), min(top or 1, len(self.classes)))
+        if self.multi_label and not top:
+            counts = (chances > THRESHOLD).sum(1)
+        # By logit, as the scores are: a sigmoid rounds all large ones to 1.
+        order = logits.argmax(1, True) if counts.max() == 1 else logits.topk(counts.max()).indices
+        for ranking, row, count in zip(order.tolist(), chances, counts, strict=True):
             yield {self.classes[index]: float(row[index]) for index in ranking[:count]}
 
 

@@ -9,7 +9,6 @@ from cnn_lab.errors import UserError
 from cnn_lab.settings.base import AbsolutePath, Count, Fraction, Index, Section
 
 Resize = Literal["crop", "stretch"]
-Name = Annotated[str, Field(coerce_numbers_to_str=True)]
 
 
 class DataSettings(Section):
@@ -56,9 +55,9 @@ class Csv(DataSettings):
     """A table of file names and labels."""
     root: AbsolutePath | None = None
     """The folder of images; the table's own folder when null."""
-    file_column: Name | None = None
+    file_column: str | None = None
     """The heading, or number from 1, of the column of file names; found when null."""
-    label_columns: Name | list[Name] | None = None
+    label_columns: str | tuple[str, ...] | None = None
     """The column of labels, or the 0/1 columns of the classes; found when null."""
     label_separator: Annotated[str, Field(min_length=1)] | None = None
     """What parts the labels in a cell: a character, `space` or `none`; found when null."""

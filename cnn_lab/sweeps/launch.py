@@ -98,8 +98,7 @@ def run_job(sweep: SweepFolder, number: int, cores: int | None = None) -> None:
     run, plan, prefix = sweep.job(number), sweep.read_plan(), f"[{number}] "
     settings = run.read_settings(trust_code=True)
     if not is_writer():
-        Job(settings, run).settle(cores).follow()
-        return
+        return Job(settings, run, in_sweep=True).settle(cores).follow()
     pruner = None
     if plan.search and plan.search.settings.prune:
         from cnn_lab.sweeps.search import pruner_for
@@ -109,7 +108,8 @@ def run_job(sweep: SweepFolder, number: int, cores: int | None = None) -> None:
     try:
         with claims.locked(run.path):
             try:
-                Job(settings, run).settle(cores).train(run, pruner=pruner, prefix=prefix)
+                job = Job(settings, run, in_sweep=True).settle(cores)
+                job.train(run, pruner=pruner, prefix=prefix)
             except Exception as error:
                 result = run.result if run.started else Result()
                 run.write_result(

@@ -48,7 +48,7 @@ def start_sweep(composer: Composer, overrides: Overrides) -> bool:
         from cnn_lab.job import Job
     if not is_writer():
         for _, settings in jobs:
-            Job(settings).settle().follow()
+            Job(settings, in_sweep=True).settle().follow()
         return True
     splits = _check(jobs, launcher, search is not None)
 
@@ -124,7 +124,7 @@ def _check(jobs: Sequence[Planned], launcher: Launcher, searching: bool) -> list
         key = settings.model_dump_json(include={"data", "model", "loss", "loggers"})
         with blaming(labels):
             if key not in checked:
-                dataset = Job(settings).data.dataset
+                dataset = Job(settings, in_sweep=True).data.dataset
                 if searching and not dataset.counts["val"]:
                     raise UserError("A search needs validation data. Set data.val_fraction=0.1.")
                 checked[key] = dataset.split_rows()
