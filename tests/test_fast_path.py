@@ -189,7 +189,7 @@ def test_pooling_breaks_ties_and_passes_nan_as_torch_does(seed):
     x = x.to(torch.bfloat16 if seed % 2 else torch.float32).requires_grad_()
     window = pooling.Window(block.kernel, block.stride, block.before, block.out_shape[1])
     got, expected = (
-        pooling.MaxPool.apply(x, window),
+        pooling.LrnPool.apply(x, None, window),
         block(x.permute(0, 3, 1, 2)).permute(0, 2, 3, 1),
     )
     grad = torch.randint_like(got, 4)
@@ -275,6 +275,13 @@ def test_tracing_and_exporting_see_the_plain_modules():
     holder.forward = fast.accelerate(network)
     for traced in torch.jit.trace(holder, images), torch.export.export(holder, (images,)).module():
         torch.testing.assert_close(traced(255 - images), network(255 - images))
+
+
+def test_another_default_device_is_ignored():
+    network, images = build(MIXED, 14, 24)
+    with torch.device("meta"):
+        logits = fast.accelerate(network)(images)
+    assert error(logits, network(images)) < 1e-4
 
 
 def test_second_derivatives_are_refused():

@@ -23,7 +23,7 @@ def _sum_up(x: Array, totals: Array, terms: Callable[[Any], tuple[Value, Value]]
 
 
 def _totals(x: Tensor) -> Tensor:
-    return torch.zeros(torch.get_num_threads(), 2, x.shape[-1], dtype=torch.float32)
+    return x.new_zeros(torch.get_num_threads(), 2, x.shape[-1], dtype=torch.float32)
 
 
 @kernel

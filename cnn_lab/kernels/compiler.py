@@ -77,7 +77,7 @@ def kernel(body: Callable[..., None]) -> Callable[..., None]:
                 source, scratch_bytes = _trace(body, forms, constants)
                 compiled[key] = _load(source, body.__name__), scratch_bytes
         function, scratch_bytes = compiled[key]
-        memory = torch.empty(threads * scratch_bytes, dtype=torch.uint8)
+        memory = torch.empty(threads * scratch_bytes, dtype=torch.uint8, device="cpu")
         call[1] = memory.data_ptr()
         hardware.openmp().GOMP_parallel(function, (ctypes.c_int64 * len(call))(*call), threads, 0)
 

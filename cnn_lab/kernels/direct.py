@@ -75,9 +75,8 @@ def _add_filter_gradient(canvas: Array, grad: Array, total: Array) -> None:
                     for y in loop(side)
                     for x in loop(side, step)
                 )
-                for tap, row in zip(
-                    taps, outer_sum([[0] * len(cs)] * len(taps), terms), strict=True
-                ):
+                sums = outer_sum([[0] * len(cs)] * len(taps), terms)
+                for tap, row in zip(taps, sums, strict=True):
                     for c, value in zip(cs, row, strict=True):
                         total[*tap, c] += value
 

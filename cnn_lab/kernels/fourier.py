@@ -82,21 +82,16 @@ def _dft(zs: list[Complex], sign: int) -> list[Complex]:
             for k in range(n // radix)
         ]
         return [column[r] for r in range(radix) for column in columns]
-    (re, im), rest = zs[0], zs[1:]
-    if n == 2:
-        return [(re + zs[1][0], im + zs[1][1]), (re - zs[1][0], im - zs[1][1])]
-    # An odd prime: opposite inputs share their cosines and sines, and so do opposite outputs.
-    opposite = list(enumerate(zip(rest[: n // 2], rest[::-1], strict=False), 1))
-    folded = [(j, a[0] + b[0], a[1] + b[1], a[0] - b[0], a[1] - b[1]) for j, (a, b) in opposite]
-    out = [(sum((f[1] for f in folded), re), sum((f[2] for f in folded), im))] * n
-    for k in range(1, n // 2 + 1):
-        even_re, even_im, odd_re, odd_im = re, im, 0, 0
-        for j, sum_re, sum_im, difference_re, difference_im in folded:
+
+    def output(k: int) -> Complex:  # opposite inputs share their cosines and sines
+        re, im = zs[0]
+        for j in range(1, n // 2 + 1):
+            (a, b), (c, d) = zs[j], zs[-j] if 2 * j < n else (0, 0)
             cos, sin = _turn((1, 0), sign * j * k / n)
-            even_re, even_im = even_re + sum_re * cos, even_im + sum_im * cos
-            odd_re, odd_im = odd_re + difference_re * sin, odd_im + difference_im * sin
-        out[k], out[-k] = (even_re - odd_im, even_im + odd_re), (even_re + odd_im, even_im - odd_re)
-    return out
+            re, im = re + (a + c) * cos - (b - d) * sin, im + (b + d) * cos + (a - c) * sin
+        return re, im
+
+    return [output(k) for k in range(n)]
 
 
 def _columns(layout: Layout) -> Iterator[tuple[Any, list[tuple[Any, float]]]]:
@@ -248,7 +243,7 @@ def _spectrum(tiling: Tiling, rows: int, channels: int, dtype: torch.dtype) -> T
     rows = max(rows, TILE // 2) | 1  # odd, so that frequencies fall into different cache sets
     parts, dtype = (1, torch.int32) if paired(dtype) else (2, torch.float32)
     padded = math.ceil(channels / LANES) * LANES
-    return torch.empty(tiling.frequencies * rows, parts, padded, dtype=dtype)
+    return torch.empty(tiling.frequencies * rows, parts, padded, dtype=dtype, device="cpu")
 
 
 def _transform(

@@ -7,11 +7,9 @@ from operator import add
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
 
-from cnn_lab.kernels.compiler import kernel
 from cnn_lab.kernels.functions import ACTIVATIONS, inverse_root
-from cnn_lab.kernels.vectors import FLOATS, LANES, Array, broadcast, loop, runs, share, shuffle
+from cnn_lab.kernels.vectors import FLOATS, LANES, THREADS, Array, broadcast, loop, runs, shuffle
 
 
 class Response(NamedTuple):
@@ -42,19 +40,16 @@ def _neighbourhood(values: list[Any], vectors: int, radius: int, zero: Any) -> l
     return list(map(sum, zip(values, one_side(radius, 1), one_side(radius, -1), strict=True)))
 
 
-@kernel
-def _lrn(x: Array, grad: Array | None, out: Array, *, response: Response) -> None:
-    """The output, or given its gradient, the input's."""
+def respond(x: Array, grad: Array | None, out: Array, response: Response) -> None:
+    """One image's output, or given the output's gradient, the input's."""
     activation, radius, bias, alpha = response
-    channels, rough = range(0, x.shape[3], LANES), x.dtype == torch.bfloat16
+    channels, rough = range(0, x.shape[2], LANES), x.dtype == torch.bfloat16
     # If LLVM knew that this is zero, it would choose slower shuffles.
-    zero = broadcast((x.shape[0] >> 62).to("i32", "trunc")).to(FLOATS)
+    zero = broadcast((THREADS >> 62).to("i32", "trunc")).to(FLOATS)
     around = partial(_neighbourhood, vectors=len(channels), radius=radius, zero=zero)
-    for n, y in ((n, y) for n in share(x.shape[0]) for y in loop(x.shape[1])):
-        for columns in runs(
-            x.shape[2], math.ceil(LANES / 2 / len(channels))
-        ):  # to overlap their waits
-            places = [(n, y, column, c) for column in columns for c in channels]
+    for y in loop(x.shape[0]):
+        for columns in runs(x.shape[1], math.ceil(LANES / 2 / len(channels))):  # to overlap waits
+            places = [(y, column, c) for column in columns for c in channels]
             values, slopes = zip(*(ACTIVATIONS[activation](x[at]) for at in places), strict=True)
             totals = around([value * value for value in values])
             roots = [inverse_root(total * alpha + bias, rough) for total in totals]
@@ -67,20 +62,3 @@ def _lrn(x: Array, grad: Array | None, out: Array, *, response: Response) -> Non
             pulls = [g * v * (root * root) for g, v, root in zip(own, values, roots, strict=True)]
             for i, pull in enumerate(around(pulls)):
                 out[places[i]] = (own[i] - values[i] * (1.5 * alpha) * pull) * slopes[i]
-
-
-class Lrn(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, response: Response) -> Tensor:
-        out = torch.empty_like(x)
-        _lrn(x, None, out, response=response)
-        ctx.save_for_backward(x)
-        ctx.response = response
-        return out
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        (x,) = ctx.saved_tensors
-        out = torch.empty_like(x)
-        _lrn(x, grad.contiguous(), out, response=ctx.response)
-        return out, None

@@ -45,6 +45,6 @@ def _standardise(images: Array, given: Array | None, out: Array) -> None:
 def standardise(images: Tensor, given: Tensor | None, dtype: torch.dtype) -> Tensor:
     """By the given mean and scale of each colour, or else by each image's own."""
     given = None if given is None else given.repeat(1, images.shape[2])
-    out = torch.empty(images.shape, dtype=dtype)
+    out = images.new_empty(images.shape, dtype=dtype)
     _standardise(images.contiguous().flatten(2), given, out.flatten(2))
     return out

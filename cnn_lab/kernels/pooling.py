@@ -1,4 +1,4 @@
-"""Max pooling, alone or as the way in and out of a convolution's per-image canvas."""
+"""Max pooling: alone, after LRN, or as the way in and out of a convolution's per-image canvas."""
 
 import itertools
 from collections.abc import Iterator
@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 from cnn_lab.kernels.compiler import kernel
-from cnn_lab.kernels.vectors import WORDS, Array, Value, clamp, grid, share, typed, where
+from cnn_lab.kernels.lrn import Response, respond
+from cnn_lab.kernels.vectors import WORDS, Array, Value, clamp, grid, scratch, share, typed, where
 
 
 class Window(NamedTuple):
@@ -88,30 +89,40 @@ def fill(canvas: Array, maps: Array, winners: Array, n: Any, window: Window | No
 
 
 @kernel
-def _pool(x: Array, out: Array, winners: Array, *, window: Window) -> None:
+def _forward(x: Array, out: Array, winners: Any, *, response: Any, window: Any) -> None:
+    full = scratch(x.dtype, *x.shape[1:]) if response and window else None
     for n in share(x.shape[0]):
-        drain(x.at(n), out, winners, n, window)
+        if response:
+            respond(x.at(n), None, full or out.at(n), response)
+        if window:
+            drain(full or x.at(n), out, winners, n, window)
 
 
 @kernel
-def _unpool(grad: Array, winners: Array, out: Array, *, window: Window) -> None:
+def _backward(x: Any, grad: Array, winners: Any, out: Array, *, response: Any, window: Any) -> None:
+    full = scratch(out.dtype, *out.shape[1:]) if response and window else None
     for n in share(out.shape[0]):
-        if window.stride > window.kernel or window.out_side * window.stride < out.shape[1]:
-            out.at(n).clear()  # some pixels are in no window
-        fill(out.at(n), grad, winners, n, window)
+        if window:
+            if window.stride > window.kernel or window.out_side * window.stride < out.shape[1]:
+                (full or out.at(n)).clear()  # some pixels are in no window
+            fill(full or out.at(n), grad, winners, n, window)
+        if response:
+            respond(x.at(n), full or grad.at(n), out.at(n), response)
 
 
-class MaxPool(torch.autograd.Function):
+class LrnPool(torch.autograd.Function):
+    """LRN, a max pool, or the one and then the other while the image is in cache."""
+
     @staticmethod
-    def forward(ctx: Any, x: Tensor, window: Window) -> Tensor:
+    def forward(ctx: Any, x: Tensor, response: Response | None, window: Window | None) -> Tensor:
+        ctx.shape, ctx.steps = x.shape, {"response": response, "window": window}
         out, winners = outputs(x, x.shape[1], x.shape[3], window)
-        _pool(x, out, winners, window=window)
-        ctx.save_for_backward(winners)
-        ctx.shape, ctx.window = x.shape, window
+        _forward(x, out, winners, **ctx.steps)
+        ctx.save_for_backward(x if response else None, winners)
         return out
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        out = grad.new_empty(ctx.shape)
-        _unpool(grad.contiguous(), *ctx.saved_tensors, out, window=ctx.window)
-        return out, None
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
+        x, winners = ctx.saved_tensors
+        _backward(x, grad.contiguous(), winners, out := grad.new_empty(ctx.shape), **ctx.steps)
+        return out, None, None

@@ -7,7 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from cnn_lab.kernels import batch_norm, convolution, dense, functions, lrn, pixels, pooling
+from cnn_lab.kernels import batch_norm, convolution, dense, lrn, pixels, pooling
+from cnn_lab.kernels.functions import ACTIVATIONS as JOINED
 from cnn_lab.kernels.products import paired
 from cnn_lab.network import chains, layers
 from cnn_lab.network.network import Network, Normalize
@@ -59,10 +60,7 @@ def _parts(chain: Any) -> Iterator[Part]:
                 and settings.radius <= MAX_LRN_RADIUS
                 and block.in_shape[0] <= MAX_LRN_CHANNELS
             ):
-                yield "lrn", settings
-            case layers.GlobalPool(mode="max") if block.in_shape[1] <= MAX_POOL_KERNEL:
-                yield "pool", pooling.Window(block.in_shape[1], block.in_shape[1], 0, 1)
-                yield "step", nn.Flatten()
+                yield "lrn", lrn.Response("none", settings.radius, settings.bias, settings.alpha)
             case layers.Dense():
                 yield "step", partial(_dense, block)
                 continue
@@ -81,23 +79,17 @@ def _steps(chain: nn.Module) -> Iterator[Step]:
         match parts:
             case [("conv", _), ("activation", name), ("pool", _), *_] if name in MONOTONIC:
                 parts[1], parts[2] = parts[2], parts[1]
-                continue
-            case [("conv", block), ("pool", window), *parts]:
-                yield partial(_conv, block, window)
-            case [("conv", block), *parts]:
-                yield partial(_conv, block, None)
+            case [("activation", name), ("lrn", response), *parts] if name in JOINED:
+                parts.insert(0, ("lrn", response._replace(activation=name)))
+            case [("conv" | "lrn" as kind, first), *parts]:
+                window = parts.pop(0)[1] if parts and parts[0][0] == "pool" else None
+                yield partial(_conv if kind == "conv" else _lrn_pool, first, window)
             case [("pool", window), *parts]:
-                yield partial(_apply, pooling.MaxPool, window)
-            case [("batch_norm", norm), ("activation", name), *parts] if (
-                name in functions.ACTIVATIONS
-            ):
+                yield partial(_lrn_pool, None, window)
+            case [("batch_norm", norm), ("activation", name), *parts] if name in JOINED:
                 yield partial(_batch_norm, norm, name)
             case [("batch_norm", norm), *parts]:
                 yield partial(_batch_norm, norm, "none")
-            case [("activation", name), ("lrn", settings), *parts] if name in functions.ACTIVATIONS:
-                yield _lrn(name, settings)
-            case [("lrn", settings), *parts]:
-                yield _lrn("none", settings)
             case [("activation", name), *parts]:
                 yield layers.ACTIVATIONS[name]
             case [("residual", block), *parts]:
@@ -110,8 +102,8 @@ def _precision() -> torch.dtype:
     return torch.bfloat16 if torch.is_autocast_enabled("cpu") else torch.float32
 
 
-def _apply(function: Any, argument: Any, x: Tensor) -> Tensor:
-    return function.apply(x, argument)
+def _lrn_pool(response: lrn.Response | None, window: pooling.Window | None, x: Tensor) -> Tensor:
+    return pooling.LrnPool.apply(x, response, window)
 
 
 def _plain(forward: Step, x: Tensor) -> Tensor:
@@ -145,7 +137,7 @@ def _conv(block: layers.Conv, window: pooling.Window | None, x: Tensor) -> Tenso
             filters = block.weight.permute(0, 2, 3, 1)
             return method(x.to(_precision()), filters, block.bias, geometry)
     x = _plain(block.convolve, x)
-    return pooling.MaxPool.apply(x, window) if window else x
+    return _lrn_pool(None, window, x) if window else x
 
 
 def _dense(block: layers.Dense, x: Tensor) -> Tensor:
@@ -164,11 +156,6 @@ def _batch_norm(norm: nn.BatchNorm2d, activation: str, x: Tensor) -> Tensor:
     if x.numel() == x.shape[3] or norm.momentum is None or not norm.track_running_stats:
         return layers.ACTIVATIONS[activation](_plain(norm, x))
     return batch_norm.BatchNorm.apply(x, norm.weight, norm.bias, norm, activation)
-
-
-def _lrn(activation: str, settings: Any) -> Step:
-    response = lrn.Response(activation, settings.radius, settings.bias, settings.alpha)
-    return partial(_apply, lrn.Lrn, response)
 
 
 def _residual(steps: list[Step], projection: nn.Module | None, x: Tensor) -> Tensor:

@@ -22,9 +22,8 @@ def build_optimizer(settings: spec.AnyOptimizer, network: Network) -> torch.opti
             decoupled = settings.type == "adamw"
             return kind(groups, settings.lr, settings.betas, decoupled_weight_decay=decoupled)
         case spec.Sgd(lr=lr, momentum=momentum, nesterov=nesterov):
-            return torch.optim.SGD(
-                groups, lr, momentum, nesterov=nesterov and momentum > 0, fused=True
-            )
+            nesterov = nesterov and momentum > 0
+            return torch.optim.SGD(groups, lr, momentum, nesterov=nesterov, fused=True)
         case spec.Muon():
             return Muon(groups, settings.model_dump())
 
