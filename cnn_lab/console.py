@@ -53,6 +53,17 @@ def command(*words: str | Path) -> str:
     return subprocess.list2cmdline(texts) if os.name == "nt" else shlex.join(texts)
 
 
+def some(items: Iterable[str], shown: int = 3, separator: str = ", ") -> str:
+    """The first few items, and how many more there are."""
+    every = list(items)
+    rest = f" and {len(every) - shown:,} more" if len(every) > shown else ""
+    return separator.join(every[:shown]) + rest
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
 def format_scores(scores: Mapping[str, float | None]) -> str:
     return ", ".join(
         f"{name} not finite"

@@ -1,6 +1,6 @@
 """The data and the network in words and tables."""
 
-from cnn_lab.console import console, print_table
+from cnn_lab.console import console, print_table, some
 from cnn_lab.data.dataset import Dataset
 from cnn_lab.network import Network
 from cnn_lab.settings import Settings
@@ -16,6 +16,11 @@ def data_line(settings: Settings, dataset: Dataset) -> str:
         f"{' (multi-label)' * dataset.multi_label}, {counts}; "
         f"images of {dataset.source_size} px, used at {side}×{side}"
     )
+
+
+def classes_line(dataset: Dataset) -> str:
+    counts = zip(dataset.classes, dataset.class_counts("train"), strict=True)
+    return f"Classes, with training images: {some((f'{name} {n:,}' for name, n in counts), 12)}"
 
 
 def model_line(network: Network) -> str:

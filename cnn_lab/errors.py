@@ -3,6 +3,7 @@
 import difflib
 import importlib
 from collections.abc import Iterable
+from importlib import metadata
 from types import ModuleType
 
 
@@ -16,17 +17,20 @@ class UnknownKeyError(UserError):
         self.key = key
 
 
-def suggest(word: str, valid: Iterable[str]) -> str:
+def suggest(word: str, valid: Iterable[str], prefix: str = "") -> str:
     """A sentence that offers the nearest valid name or, with none near, all of them."""
     names = list(valid)
     near = difflib.get_close_matches(word.lower(), names, n=1)
+    near = near or [name for name in names if sorted(name) == sorted(word)]  # as in `rl`
     if near:
-        return f"Did you mean {near[0]}?"
+        return f"Did you mean {prefix}{near[0]}?"
     return f"Choose from: {', '.join(names[:30])}{', …' if names[30:] else '.'}"
 
 
 def missing_extra(what: str, extra: str) -> str:
-    return f'{what} is not installed. In your clone of cnn-lab, run: pip install ".[{extra}]"'
+    requirements = (line.partition(";") for line in metadata.requires("cnn-lab") or [])
+    packages = [f'"{name.strip()}"' for name, _, when in requirements if extra in when]
+    return f"{what} is not installed. Add the {extra} extra: pip install {' '.join(packages)}"
 
 
 def import_extra(module: str, extra: str) -> ModuleType:

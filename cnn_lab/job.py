@@ -7,11 +7,11 @@ from dataclasses import replace
 from pathlib import Path
 
 from cnn_lab import claims
-from cnn_lab.console import command, format_scores, progress_bar, shown
+from cnn_lab.console import command, counted, format_scores, progress_bar, shown
 from cnn_lab.data.dataset import Dataset
 from cnn_lab.data.module import ImageData
 from cnn_lab.data.sources import load_dataset, load_shared
-from cnn_lab.describe import data_line, model_line
+from cnn_lab.describe import classes_line, data_line, model_line
 from cnn_lab.errors import UserError
 from cnn_lab.inference.model import Model
 from cnn_lab.monitor.loggers import logger_factory
@@ -155,6 +155,7 @@ class Job:
     def _introduce(self, recorder: Recorder) -> None:
         dataset, environment = self.data.dataset, self.environment
         recorder.say(data_line(self.settings, dataset))
+        recorder.say(classes_line(dataset))
         if dataset.skipped:
             count, first = len(dataset.skipped), dataset.skipped[0]
             recorder.say(
@@ -167,7 +168,7 @@ class Job:
         recorder.say(model_line(self.classifier.network))
         start = f"Resuming at step {self.progress.step:,} of" if self.progress.step else "Training"
         recorder.say(
-            f"{start} {self.data.total_steps:,} steps in {environment.precision} on "
+            f"{start} {counted(self.data.total_steps, 'step')} in {environment.precision} on "
             f"{environment.hardware}, threads: {environment.threads}"
         )
 
@@ -175,8 +176,9 @@ class Job:
         self.result.status, self.result.reason = status, reason
         if recorder.saved_step:
             reason += f" The checkpoint of step {recorder.saved_step:,} is whole."
-        resume = recorder.run.command("resume", self.settings)
-        recorder.say(f"{reason} Continue with: {resume}", "yellow")
+        recorder.say(reason, "yellow")
+        if not recorder.prefix:  # a sweep prints its own
+            recorder.say(f"Continue with: {recorder.run.command('resume', self.settings)}")
         with suppress(OSError):  # the disk may be full
             recorder.write_result()
 
@@ -213,8 +215,9 @@ class Job:
         run, result = recorder.run, self.result
         best = f" Best epoch: {result.best_epoch}." if result.best_epoch else ""
         recorder.say(
-            f"{result.status.capitalize()} after {result.steps:,} steps, {result.seconds:.0f} s "
-            f"({result.images_per_second:,.0f} images/s).{best} {result.reason or ''}".rstrip(),
+            f"{result.status.capitalize()} after {counted(result.steps, 'step')}, "
+            f"{result.seconds:.0f} s ({result.images_per_second:,.0f} images/s).{best}"
+            + (f" {result.reason}" if result.reason else ""),
             "bold",
         )
         for name, scores in (("Validation", result.val), ("Test", result.test)):

@@ -5,13 +5,14 @@ import functools
 import io
 import json
 import os
+from itertools import chain
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 import yaml
 from pydantic import BaseModel, Field, ValidationError
 
-from cnn_lab.console import command
+from cnn_lab.console import command, shown
 from cnn_lab.errors import UserError
 from cnn_lab.settings import Settings
 from cnn_lab.settings.validation import imported_code, validate
@@ -162,7 +163,7 @@ class RunFolder:
     def read_settings(self, trust_code: bool = False) -> Settings:
         """Pass `trust_code` where the settings are only shown, or the user has allowed it."""
         if not self.config_file.is_file():
-            raise UserError(f"{self.path} is not a run folder: it has no config.yaml.")
+            raise self._not_a_run()
         if self.started:
             _ = self.result  # a newer format is the better message than its unknown keys
         try:
@@ -175,6 +176,14 @@ class RunFolder:
                 "If you trust it, add --trust-code (in Python, trust_code=True)."
             )
         return settings
+
+    def _not_a_run(self) -> UserError:
+        above = (folder / "config.yaml" for folder in self.path.parents[:2])
+        below = (sorted(self.path.glob(f"{'*/' * depth}config.yaml")) for depth in (1, 2))
+        near = next((each.parent for each in chain(above, *below) if each.is_file()), None)
+        problem = "is not a run folder" if self.path.exists() else "does not exist"
+        example = shown(near) if near else "outputs/DATE/TIME"
+        return UserError(f"{shown(self.path)} {problem}. Name one run's folder, such as {example}.")
 
     def write_settings(self, settings: Settings) -> None:
         write_text(self.config_file, settings_yaml(settings))

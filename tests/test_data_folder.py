@@ -74,7 +74,8 @@ def test_a_messy_copy_gives_the_same_data_in_the_same_order(tmp_path):
         ("unzipped/dog/broken.jpg", "not an image in a known format"),
         ("unzipped/unreadable/a.png", "the file is empty"),
     ]
-    assert (dataset.source_size, dataset.notes) == ("8×8", [])
+    assert dataset.source_size == "8×8"
+    assert all("validation image" in note for note in dataset.notes)
 
 
 def test_links_are_followed_once(tmp_path):
@@ -161,7 +162,7 @@ def test_copies_stay_on_one_side_and_are_reported(tmp_path):
             {dataset.pixels[r].tobytes() for r in dataset.splits[s]} for s in ("train", "val")
         )
         assert val and not train & val
-    duplicates, conflicts, leaks = dataset.notes
+    duplicates, conflicts, leaks, *_ = dataset.notes
     assert "12 images" in duplicates
     assert "2 images" in conflicts and "train/a/wrong.png = train/b/0.png" in conflicts
     assert "1 image" in leaks and "test/a/leak.png = train/b/1.png" in leaks
@@ -316,7 +317,7 @@ def test_an_unusable_home_and_a_cache_too_large_are_refused(tmp_path, home):
 
 def test_the_demo_is_drawn_once_and_alike_everywhere(tmp_path, home):
     first = load_dataset(Demo(images=44), 16)
-    assert len(first.classes) == 11 and not first.notes
+    assert len(first.classes) == 11 and all("validation image" in note for note in first.notes)
     assert (first.class_counts("train") + first.class_counts("val") == 4).all()
     drawn = contents(first)
     del first

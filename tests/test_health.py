@@ -38,7 +38,14 @@ def test_a_sound_run_is_healthy():
 
 
 def test_a_run_too_short_to_judge_is_not_broken():
-    assert cnn_lab.train(*SMOKE, "optimizer.lr=1e-9").result.health.verdict == "healthy"
+    health = cnn_lab.train(*SMOKE, "optimizer.lr=1e-9", "trainer.max_epochs=2").result.health
+    assert health.verdict == "healthy"
+
+
+def test_a_small_set_that_is_not_learnt_gets_a_warning():
+    health = cnn_lab.train(*SMOKE, "optimizer.lr=1e-9", "data.images=110").result.health
+    assert health.verdict == "warning"
+    assert [(f.kind, f.fix) for f in health.findings] == [("not_learning", "optimizer.lr=0.001")]
 
 
 def test_overfitting_is_a_warning():
@@ -46,3 +53,4 @@ def test_overfitting_is_a_warning():
         *SMOKE, "trainer.max_epochs=30", "data.images=110", "data.val_fraction=0.5"
     ).result.health
     assert (health.verdict, [f.kind for f in health.findings]) == ("warning", ["overfitting"])
+    assert "100% in training" in health.findings[0].evidence

@@ -47,7 +47,7 @@ def write(name, text, encoding="utf-8"):
         ("model.blocks.logits.units=3", "one output per class"),
         ("model=resnet9 model.blocks.conv3.kernel=0", "model.blocks.conv3.kernel=0"),
         ("data=folder", "data.root is missing"),
-        ("seed=1,2", "Add -m"),
+        ("seed=1,2", "cnn-lab -m"),
         ("seed", "KEY=VALUE"),
         ("seed=${nothing}", "nothing"),
     ],

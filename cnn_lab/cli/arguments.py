@@ -1,28 +1,34 @@
 """The commands' arguments and help."""
 
 import argparse
+import textwrap
 from pathlib import Path
 
 from cnn_lab.errors import UserError, suggest
 
 SUMMARIES = {
-    "describe": ("[KEY=VALUE...]", "show the shapes, parameters and data, without training"),
+    "describe": ("[KEY=VALUE...]", "show shapes and data, without training"),
     "resume": ("DIR [KEY=VALUE...]", "continue a run, or finish a sweep"),
-    "repeat": ("RUN [KEY=VALUE...]", "start a new run from a stored run's settings"),
+    "repeat": ("RUN [KEY=VALUE...]", "start a new run with a run's settings"),
     "eval": ("RUN [KEY=VALUE...]", "score a run on its own or other data"),
     "predict": ("RUN PATH...", "label images, as CSV on standard output"),
     "export": ("RUN FILE.onnx", "write the model as one ONNX file"),
-    "report": ("DIR...", "write the page of a run, a sweep, or several runs"),
+    "report": ("DIR...", "write the page of runs or sweeps"),
 }
 EXAMPLES = """\
 examples:
-  cnn-lab experiment=demo                       drawn pictures; no download
-  cnn-lab model=cifar10 loss=sparse_softmax     CIFAR-10, downloaded once
-  cnn-lab data=folder data.root=~/photos        your photos, a folder per class
+  cnn-lab experiment=demo                      drawn pictures; no download
+  cnn-lab model=cifar10 loss=sparse_softmax    CIFAR-10, downloaded once
+  cnn-lab data=folder data.root=~/photos       your photos, a folder per class
   cnn-lab optimizer.lr=3e-4 trainer.max_epochs=5 model.blocks.conv1.channels=32
-  cnn-lab -m loss=softmax,sigmoid seed=0,1,2    a sweep, ranked at the end
-  cnn-lab --cfg job                             every key, with its value
+  cnn-lab -m loss=softmax,sigmoid seed=0,1,2   a sweep, ranked at the end
+  cnn-lab --cfg job                            every key, with its value
 """
+HOW_TO_TRAIN = (
+    "To train, give only KEY=VALUE words, as in:\n"
+    "  cnn-lab data=folder data.root=photos optimizer.lr=3e-4 trainer.max_epochs=5\n"
+    "cnn-lab --help shows more."
+)
 
 
 class _Help(argparse.Action):
@@ -34,7 +40,8 @@ class _Help(argparse.Action):
         commands = [
             f"  cnn-lab {f'{n} {words}':28} {text}" for n, (words, text) in SUMMARIES.items()
         ]
-        groups = [f"  {group + '=':12} {', '.join(composer.options(group))}" for group in GROUPS]
+        lines = (f"  {group + '=':12} {', '.join(composer.options(group))}" for group in GROUPS)
+        groups = [textwrap.fill(line, 79, subsequent_indent=" " * 15) for line in lines]
         print(
             parser.format_help(),
             EXAMPLES,
@@ -50,7 +57,9 @@ def parse_arguments(words: list[str]) -> tuple[str, argparse.Namespace]:
     name = words[0] if words and words[0] in SUMMARIES else "train"
     parser = _train_parser() if name == "train" else _command_parser(name)
     if name not in ("predict", "export", "report"):
-        parser.add_argument("overrides", nargs="*", metavar="KEY=VALUE", help="settings to change")
+        parser.add_argument(
+            "overrides", nargs="*", default=[], metavar="KEY=VALUE", help="settings to change"
+        )
         parser.add_argument(
             "-cd",
             "--config-dir",
@@ -61,11 +70,17 @@ def parse_arguments(words: list[str]) -> tuple[str, argparse.Namespace]:
         parser.add_argument(
             "-cn", "--config-name", default="config", metavar="NAME", help=argparse.SUPPRESS
         )
-    arguments = parser.parse_intermixed_args(words[name != "train" :])
+    arguments, unknown = parser.parse_known_intermixed_args(words[name != "train" :])
+    if unknown:
+        remedy = HOW_TO_TRAIN if name == "train" else f"See: cnn-lab {name} --help"
+        raise UserError(f"Cannot read {unknown[0]}. {remedy}")
     if name == "train" and arguments.overrides and "=" not in (first := arguments.overrides[0]):
         if first in SUMMARIES:
             raise UserError(f"The command comes first, as in: cnn-lab {first} --config-dir DIR")
-        raise UserError(f"{first} is neither a command nor KEY=VALUE. {suggest(first, SUMMARIES)}")
+        raise UserError(
+            f"{first} is neither a command nor KEY=VALUE. {suggest(first, SUMMARIES)}\n"
+            + HOW_TO_TRAIN
+        )
     return name, arguments
 
 

@@ -24,7 +24,7 @@ _SPLIT_KEYS = ("data.val_fraction", "data.split_seed", "data.folds", "data.fold"
 
 
 def eval_command(arguments: Namespace) -> int:
-    run, overrides = _one_run(arguments.run), parse(arguments.overrides)
+    run, overrides = RunFolder(arguments.run), parse(arguments.overrides)
     composer = Composer(arguments.config_dir, arguments.config_name)
     settings = _for_scoring(run.read_settings(arguments.trust_code), overrides, composer)
     model = api.load(run, arguments.trust_code)
@@ -32,7 +32,7 @@ def eval_command(arguments: Namespace) -> int:
     import torch
 
     from cnn_lab.data.sources import load_for_scoring
-    from cnn_lab.inference.own_data import is_own, load_own
+    from cnn_lab.inference.own_data import count_trained_on, is_own, load_own
     from cnn_lab.training.machine import accelerator
 
     # The run's own devices, threads and batch size suited training, maybe on another machine.
@@ -50,6 +50,8 @@ def eval_command(arguments: Namespace) -> int:
         dataset = load_for_scoring(settings.data, size, model.classes, model.multi_label)
         counts = dataset.counts
         errors.print("Other data than the run's own, scored whole.")
+        if seen := count_trained_on(run, model, dataset):
+            errors.print(f"The run trained on {seen:,} of these images, which inflates the score.")
     for skipped in dataset.skipped:
         errors.print(f"Skipped {skipped.path}: {skipped.reason}", style="yellow")
     for note in dataset.notes:
@@ -90,7 +92,7 @@ def _for_scoring(stored: Settings, overrides: Overrides, composer: Composer) -> 
 
 
 def predict_command(arguments: Namespace) -> int:
-    run, folder = _one_run(arguments.run), arguments.explain
+    run, folder = RunFolder(arguments.run), arguments.explain
     if arguments.top is not None and arguments.top < 1:
         raise UserError(f"--top must be 1 or more, not {arguments.top}.")
     if not any(map(os.path.lexists, arguments.paths)):
@@ -125,7 +127,7 @@ def predict_command(arguments: Namespace) -> int:
 
 
 def export_command(arguments: Namespace) -> int:
-    run, file = _one_run(arguments.run), arguments.file.absolute()
+    run, file = RunFolder(arguments.run), arguments.file.absolute()
     _check_output(file, ".onnx")
     model = api.load(run, arguments.trust_code)
 
@@ -203,10 +205,3 @@ def _check_output(file: Path, suffix: str) -> None:
     """So that a slip in the order of the words overwrites nothing of value."""
     if file.suffix.lower() != suffix or file.is_dir():
         raise UserError(f"Cannot write to {shown(file)}. Name a file that ends in {suffix}.")
-
-
-def _one_run(path: Path) -> RunFolder:
-    if (sweep := SweepFolder(path)).exists:
-        first = shown(sweep.job(0).path)
-        raise UserError(f"{path} is a sweep. Name one of its runs, such as {first}.")
-    return RunFolder(path)

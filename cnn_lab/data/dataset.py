@@ -22,6 +22,8 @@ class Dataset:
     """
     paths: list[str] | None = None
     """Each row's file, relative to the data's root; None where images are not files."""
+    digests: np.ndarray | None = None
+    """For files, a number that each row shares with the copies of its image."""
     skipped: list[Skipped] = field(default_factory=list)
     source_size: str = ""
     """The images' size before resizing, in words for the run's first lines."""

@@ -8,7 +8,8 @@ from pathlib import Path
 
 from natsort import natsorted
 
-from cnn_lab.data.listing import SPLIT_WORDS, Listing, class_key, counted, some
+from cnn_lab.console import counted, some
+from cnn_lab.data.listing import SPLIT_WORDS, Listing, class_key
 from cnn_lab.errors import UserError
 from cnn_lab.runs import SplitName, SplitRow
 

@@ -41,14 +41,3 @@ def usual_spellings(names: Iterable[str]) -> dict[str, str]:
     for name, _ in sorted(Counter(names).items(), key=lambda item: (-item[1], item[0])):
         spellings.setdefault(class_key(name), unicodedata.normalize("NFC", name.strip()))
     return spellings
-
-
-def some(items: Iterable[str], shown: int = 3, separator: str = ", ") -> str:
-    """The first few items, and how many more there are."""
-    every = list(items)
-    rest = f" and {len(every) - shown:,} more" if len(every) > shown else ""
-    return separator.join(every[:shown]) + rest
-
-
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"

@@ -9,16 +9,19 @@ from typing import get_args
 import numpy as np
 from natsort import natsorted, ns
 
+from cnn_lab.console import counted, some
 from cnn_lab.data import cifar, demo
 from cnn_lab.data.cache import Entry, cached_files
 from cnn_lab.data.dataset import Dataset
 from cnn_lab.data.folder import list_folder, require_folder
-from cnn_lab.data.listing import Listing, class_key, counted, some, usual_spellings
+from cnn_lab.data.listing import Listing, class_key, usual_spellings
 from cnn_lab.data.split import held_out
 from cnn_lab.data.table import list_table
 from cnn_lab.errors import UserError, suggest
 from cnn_lab.runs import Skipped, SplitName, SplitRow
 from cnn_lab.settings.data import AnyData, Cifar10, Csv, DataSettings, Demo, Folder
+
+FEW_TO_VALIDATE = 20
 
 
 def load_dataset(
@@ -32,11 +35,11 @@ def load_dataset(
         dataset = cifar.load(data, size)
         if not len(dataset.splits["train"]):
             raise UserError(f"data.root={data.root} has no data_batch_*.bin file to train on.")
-        return _with_validation(dataset, np.arange(len(dataset.labels)), data)
+        return _with_validation(dataset, data)
     files = demo.drawn(data) if isinstance(data, Demo) else data
     if recorded is not None:
         return _load_recorded(files, size, recorded, classes)
-    dataset, digests = _load_files(_list(files), files, size)
+    dataset = _load_files(_list(files), files, size)
     if len(dataset.classes) < 2:
         raise UserError(
             f"Training needs at least two classes, and {_name(files)} has only "
@@ -44,9 +47,17 @@ def load_dataset(
         )
     if not len(dataset.splits["train"]):
         raise UserError(f"{_name(files)} has no labelled images in a train split.")
-    dataset = _with_validation(dataset, digests, data)
-    if absent := [dataset.classes[i] for i in np.flatnonzero(dataset.class_counts("train") == 0)]:
-        dataset.notes.append(f"No training image has the label {some(absent)}.")
+    dataset = _with_validation(dataset, data)
+    words: dict[SplitName, str] = {"train": "training", "val": "validation"}
+    for split, word in words.items():
+        absent = [dataset.classes[i] for i in np.flatnonzero(dataset.class_counts(split) == 0)]
+        if absent and dataset.counts[split]:
+            dataset.notes.append(f"No {word} image has the label {some(absent)}.")
+    if (count := dataset.counts["val"]) < FEW_TO_VALIDATE and (count or data.val_fraction):
+        dataset.notes.append(
+            f"With {counted(count, 'validation image')}, scores say little. "
+            "Add images, or raise data.val_fraction."
+        )
     return dataset
 
 
@@ -64,7 +75,7 @@ def load_for_scoring(data: AnyData, size: int, classes: list[str], multi_label: 
         dataset = cifar.load(data, size)
     else:
         files = demo.drawn(data) if isinstance(data, Demo) else data
-        dataset, _ = _load_files(_list(files, classes), files, size)
+        dataset = _load_files(_list(files, classes), files, size)
     rows = np.concatenate(list(dataset.splits.values()))
     names = [dataset.label_names(row) for row in rows]
     if not multi_label and any(len(labels) != 1 for labels in names):
@@ -85,8 +96,8 @@ def _name(data: Folder | Csv) -> str:
     return f"data.table={data.table}" if isinstance(data, Csv) else f"data.root={data.root}"
 
 
-def _load_files(listing: Listing, data: Folder | Csv, size: int) -> tuple[Dataset, np.ndarray]:
-    """The readable files in their own splits, and each row's digest."""
+def _load_files(listing: Listing, data: Folder | Csv, size: int) -> Dataset:
+    """The readable files in their own splits."""
     pixels, entries = cached_files(listing.root, [f.path for f in listing.files], size, data.resize)
     pairs = list(zip(listing.files, entries, strict=True))
     unreadable = [Skipped(path=f.path, reason=e.problem) for f, e in pairs if e.problem]
@@ -98,12 +109,10 @@ def _load_files(listing: Listing, data: Folder | Csv, size: int) -> tuple[Datase
     if not readable:
         raise UserError(f"No image of {_name(data)} can be read: {_problems(unreadable)}.")
     dataset = _assemble(data, pixels, readable, None)
-    digests = np.zeros(len(pixels), np.int64)
-    digests[[entry.row for _, entry in readable]] = [entry.digest for _, entry in readable]
     dataset.skipped.extend([*listing.skipped, *unreadable])
     dataset.notes.extend([*listing.notes, *_spelling_notes(readable, dataset.classes)])
     dataset.notes.extend(_copy_notes(readable))
-    return dataset, digests
+    return dataset
 
 
 def _load_recorded(
@@ -137,9 +146,9 @@ def _assemble(
     multi_label = isinstance(data, Csv) and (data.multi_label or any(len(n) != 1 for n in names))
     rows = np.array([entry.row for _, entry in pairs], np.int64)
     sides = np.array([file.split for file, _ in pairs])
-    paths = [""] * len(pixels)
+    paths, digests = [""] * len(pixels), np.zeros(len(pixels), np.int64)
     for file, entry in pairs:
-        paths[entry.row] = file.path
+        paths[entry.row], digests[entry.row] = file.path, entry.digest
     sizes = sorted((e.width * e.height, e.width, e.height) for _, e in pairs)
     _, width, height = sizes[len(sizes) // 2]
     return Dataset(
@@ -148,6 +157,7 @@ def _assemble(
         labels=_encoded(names, rows, len(pixels), classes, multi_label),
         splits={split: rows[sides == split] for split in get_args(SplitName)},
         paths=paths,
+        digests=digests,
         source_size=f"{'' if sizes[0] == sizes[-1] else 'about '}{width}×{height}",
     )
 
@@ -172,12 +182,13 @@ def _encoded(
     return labels
 
 
-def _with_validation(dataset: Dataset, digests: np.ndarray, data: DataSettings) -> Dataset:
+def _with_validation(dataset: Dataset, data: DataSettings) -> Dataset:
     """Folds are cut from the training and validation images together."""
     if len(dataset.splits["val"]) and not data.folds:
         return dataset
     rows = np.concatenate([dataset.splits["train"], dataset.splits["val"]])
-    held = held_out(dataset.labels[rows], digests[rows], data)
+    digests = rows if dataset.digests is None else dataset.digests[rows]
+    held = held_out(dataset.labels[rows], digests, data)
     return replace(dataset, splits={**dataset.splits, "train": rows[~held], "val": rows[held]})
 
 

@@ -12,8 +12,9 @@ from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
 
+from cnn_lab.console import counted, some
 from cnn_lab.data.folder import SUFFIXES, require_folder, scan
-from cnn_lab.data.listing import SPLIT_WORDS, Listing, class_key, counted, folded, some
+from cnn_lab.data.listing import SPLIT_WORDS, Listing, class_key, folded
 from cnn_lab.data.table_labels import Column, choose_columns, read_labels, whole_number
 from cnn_lab.errors import UserError
 from cnn_lab.runs import Skipped, SplitName, SplitRow

@@ -3,7 +3,8 @@
 import re
 from typing import NamedTuple
 
-from cnn_lab.data.listing import class_key, folded, some
+from cnn_lab.console import some
+from cnn_lab.data.listing import class_key, folded
 from cnn_lab.errors import UserError, suggest
 from cnn_lab.settings.data import Csv
 

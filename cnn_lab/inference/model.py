@@ -136,14 +136,14 @@ class Model:
 
 def _sources(given: Any) -> Iterator[Source]:
     """Single images. A folder with none stands for itself, so that it is reported."""
-    if isinstance(given, str | bytes | os.PathLike):
-        path = Path(os.path.expanduser(os.fsdecode(given)))  # noqa: PTH111 - `~x.jpg` is a name
+    if isinstance(given, str | os.PathLike):
+        path = Path(os.path.expanduser(given))  # noqa: PTH111 - `~x.jpg` is a name
         yield from (os.path.isdir(path) and list(find_images(path))) or [path]  # noqa: PTH112
     elif isinstance(given, Image.Image) or (isinstance(given, np.ndarray) and _is_image(given)):
         yield given
     elif isinstance(given, Tensor):
         yield from _sources(given.numpy(force=True))
-    elif isinstance(given, Iterable):
+    elif isinstance(given, Iterable) and not isinstance(given, bytes):
         for item in given:
             yield from _sources(item)
     else:

@@ -1,6 +1,9 @@
 """A stored run's own data, wherever it now lies, told from other data."""
 
 import math
+from contextlib import suppress
+
+import numpy as np
 
 from cnn_lab.data.dataset import Dataset
 from cnn_lab.data.listing import class_key
@@ -55,6 +58,18 @@ def load_own(run: RunFolder, model: Model, data: AnyData) -> Dataset:
     dataset = load_dataset(data, model.network.image_size, scored or recorded, model.classes)
     dataset.require_counts({split: result.counts[split] for split in SCORED})
     return dataset
+
+
+def count_trained_on(run: RunFolder, model: Model, other: Dataset) -> int:
+    """How many of `other`'s images are copies of training images, if those are still at hand."""
+    training = [row for row in run.read_split() or [] if row.split == "train"]
+    with suppress(UserError):
+        if training and other.digests is not None:
+            own = load_dataset(model.settings.data, model.network.image_size, training)
+            assert own.digests is not None
+            seen = own.digests[own.splits["train"]]
+            return int(np.isin(other.digests[other.splits["test"]], seen).sum())
+    return 0
 
 
 def _source(data: AnyData, *ignored: str) -> dict[str, object]:

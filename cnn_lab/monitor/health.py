@@ -17,6 +17,7 @@ from cnn_lab.settings.model import walk
 
 STEPS_TO_JUDGE = 100  # after warm-up, for a fault with a visible cause
 STEPS_TO_LEARN = 400  # after warm-up, for a run that merely has not started learning
+EPOCHS_TO_WARN = 3  # a small data set may never take that many steps
 DEAD_SHARE = 0.95
 DEAD_SHARE_WHEN_STUCK = 0.8
 WEIGHT_SHRINKAGE = 0.05  # of the starting size
@@ -32,13 +33,17 @@ class Evidence:
     settings: Settings
     baselines: dict[str, float]
     """By column of the metrics, the score of always answering the commonest class."""
-    val_images: int
+    counts: dict[SplitName, int]
     rows: list[dict[str, float]]
     measurements: list[Measurement]
 
     @property
     def step(self) -> int:
         return int(max([self.measurements[-1].step, *(row["step"] for row in self.rows[-1:])]))
+
+    @property
+    def epoch(self) -> int:
+        return int(self.rows[-1]["epoch"]) if self.rows else 0
 
     @property
     def blocks(self) -> dict[str, BlockMeasurement]:
@@ -49,8 +54,12 @@ class Evidence:
 
     @cached_property
     def scores(self) -> dict[str, float]:
-        """The latest validation score, and the training score of the last 60 steps or so."""
-        recent = [row for row in self.rows if row["step"] > self.step - 60] or self.rows[-1:]
+        """The latest validation score, and the training score of the last 60 steps or 2 epochs."""
+        recent = self.rows[-1:] + [
+            row
+            for row in self.rows[-60:-1]
+            if row["step"] > self.step - 60 and row["epoch"] > self.epoch - 2
+        ]
         return {
             column: statistics.mean(row[column] for row in recent)
             if "train" in column
@@ -65,8 +74,10 @@ class Evidence:
 
         def margin(column: str) -> float:
             share = self.baselines[column] / 100
-            images = self.val_images if "val" in column else 60 * self.settings.data.batch_size
-            return 100 * (0.02 * (1 - share) + 2 * math.sqrt(share * (1 - share) / images))
+            seen = min(self.counts["train"], 60 * self.settings.data.batch_size)
+            images = self.counts["val"] if "val" in column else seen
+            chance = 0.02 * (1 - share) + 2 * math.sqrt(share * (1 - share) / images)
+            return 100 * min(chance, (1 - share) / 2)  # a handful of images can still be learnt
 
         beaten = [
             score > self.baselines[column] + margin(column) for column, score in self.scores.items()
@@ -218,18 +229,22 @@ def _vanishing_gradients(evidence: Evidence) -> Iterator[Finding]:
 
 
 def _not_learning(evidence: Evidence, causes: list[Finding]) -> Iterator[Finding]:
-    if not evidence.stuck or not evidence.has_had(STEPS_TO_JUDGE if causes else STEPS_TO_LEARN):
+    serious = evidence.has_had(STEPS_TO_JUDGE if causes else STEPS_TO_LEARN)
+    early = not evidence.has_had(1 if evidence.epoch >= EPOCHS_TO_WARN else STEPS_TO_JUDGE)
+    if early or not evidence.stuck:
         return
     column, score = list(evidence.scores.items())[-1]
     usual, rate = evidence.usual_rate, evidence.settings.optimizer.lr
     fix = _lower_rate(evidence) if usual / 3 < rate < 3 * usual else f"optimizer.lr={usual:g}"
+    if not serious and usual / 10 < rate < 10 * usual:  # it may only need more time
+        fix = f"trainer.max_steps={STEPS_TO_LEARN + evidence.settings.schedule.warmup_steps}"
     yield Finding(
         kind="not_learning",
         block=None,
         evidence=f"{column} is {score:.1f}% after {evidence.step} steps; a constant answer gets "
         f"{evidence.baselines[column]:.1f}%.",
         fix=causes[0].fix if causes else fix,
-        serious=True,
+        serious=serious,
     )
 
 

@@ -21,6 +21,15 @@ from cnn_lab.storage import user_path
 
 # Keys that mean the same under every option of their group, and so outlive a change of option.
 _COMMON_KEYS = {"data": set(DataSettings.model_fields), "loss": set(LossSettings.model_fields)}
+_DEFAULTS = "Under `defaults:`, choose an option as in `- override /model: tiny`."
+_REMEDIES = {  # by a phrase of Hydra's message
+    "+hydra.launcher.": "Choose a launcher that has this key, as in hydra/launcher=joblib.",
+    "Could not find 'experiment/": _DEFAULTS,
+    "Could not override 'experiment/": _DEFAULTS,
+    "Cannot merge DictConfig with ListConfig": (
+        "To change a block in a file, write `model: {edits: {NAME: {KEY: VALUE}}}`."
+    ),
+}
 
 
 def _explained(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -29,8 +38,11 @@ def _explained(function: Callable[..., Any]) -> Callable[..., Any]:
         try:
             return function(*args)
         except (HydraException, OmegaConfBaseException, ValueError) as error:
-            message = str(error) or str(error.__cause__)
-            raise UserError(message.split("\nConfig search path")[0].strip()) from error
+            message = (str(error) or str(error.__cause__)).split("\nConfig search path")[0].strip()
+            for sign, remedy in _REMEDIES.items():
+                if sign in message:
+                    message = f"{message.splitlines()[0].rstrip('.:')}. {remedy}"
+            raise UserError(message) from error
 
     return wrapper
 
@@ -73,6 +85,8 @@ class Composer:
     def hydra(self, overrides: Overrides) -> DictConfig:
         """Hydra's own node: the folders, the launcher and what an experiment file sweeps."""
         own = {k: v for k, v in overrides.items() if is_hydra_key(k) and k not in FOLDER_KEYS}
+        if "hydra.launcher" in own:
+            raise UserError(f"Write that with a slash: hydra/launcher={own['hydra.launcher']}.")
         preset = overrides.get("experiment")
         chosen = self._chosen({"experiment": preset} if isinstance(preset, str) else {})
         require_launcher(self._loader, own.get("hydra/launcher", ""))
@@ -105,7 +119,8 @@ class Composer:
             if option not in (options := self.options(group)):
                 raise UserError(
                     f"{group}={option}: no such option. {suggest(option, options)} "
-                    f"A file of your own goes in DIR/{group}/, with --config-dir DIR."
+                    + ("Name your images with data=folder data.root=DIR. " * (group == "data"))
+                    + f"A YAML file of your own goes in DIR/{group}/, with --config-dir DIR."
                 )
         return chosen
 

@@ -51,7 +51,8 @@ class YamlSource(FileConfigSource):
         except (yaml.YAMLError, OmegaConfBaseException, OSError, RecursionError) as error:
             raise UserError(
                 f"{file} is not valid YAML: {error}\n"
-                "Save it as UTF-8, with plain spaces: no tabs or non-breaking ones."
+                "Look there for a tab, a non-breaking space, a stray comma, or a colon with no "
+                "space after it. Save the file as UTF-8."
             ) from error
         if not isinstance(config, DictConfig):
             raise UserError(f"{file} is a list. It needs keys, as in `blocks:` above the list.")

@@ -35,9 +35,12 @@ def parse(words: Sequence[str], sweep: bool = False) -> Overrides:
     """Values by key, with an `Axis` for each swept key. Hydra's own keys keep their text."""
     overrides: Overrides = {}
     for word in words:
-        key, equals, text = word.partition("=")
+        key, equals, text = word.partition("=") if isinstance(word, str) else ("", "", "")
         if not equals or not key.strip("+"):
-            raise UserError(f"Cannot read {word!r}. Write KEY=VALUE, as in optimizer.lr=3e-4.")
+            raise UserError(
+                f"Cannot read {word!r}. Give each setting as one word, KEY=VALUE, "
+                "as in data.root=photos or optimizer.lr=3e-4."
+            )
         key = key.lstrip("+")
         if key in PATH_KEYS + FOLDER_KEYS:
             value = _parse_path(text, sweep and key in PATH_KEYS)
@@ -45,7 +48,7 @@ def parse(words: Sequence[str], sweep: bool = False) -> Overrides:
             value = text if is_hydra_key(key) else _parse_value(word, text)
         if isinstance(value, Axis) and not sweep:
             raise UserError(
-                f"{word} gives several values. Add -m to sweep them, or write a list as [a,b]."
+                f"{word} gives several values. Sweep with `cnn-lab -m`, or write a list: [a,b]."
             )
         overrides[key] = value
     return overrides

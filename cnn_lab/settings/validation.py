@@ -65,18 +65,35 @@ def _locate(location: tuple[int | str, ...], values: Any) -> tuple[str, type[Bas
     return ".".join(words), owner
 
 
+def _place(key: str, word: str, owner: type[BaseModel]) -> str:
+    """Where the unknown `word`, which ends `key`, may belong."""
+    parent = key.removesuffix(word)
+    if "." in word:
+        return "In a YAML file, nest the parts of a key, as in `optimizer: {lr: 0.1}`."
+    if parent == f"{word}.":
+        return f"A file in {word}/ is inside `{word}:` already. Remove that line."
+    word = word.replace("learning_rate", "lr")
+    homes = [
+        (group, name, section)
+        for group, field in Settings.model_fields.items()
+        for section in sections_in(field.annotation)
+        for name in section.model_fields
+        if word in (name, name.removeprefix("max_")) and "blocks." not in parent
+    ]
+    if options := [type_names(s)[0] for g, name, s in homes if key == f"{g}.{name}"]:
+        return f"It belongs to {' and '.join(f'{parent[:-1]}={name}' for name in options)}."
+    if elsewhere := dict.fromkeys(f"{group}.{name}" for group, name, _ in homes):
+        return f"Did you mean {' or '.join(elsewhere)}?"
+    every = "" if parent else " `cnn-lab --cfg job` prints every key."
+    return suggest(word, owner.model_fields, parent) + every
+
+
 def _explain(errors: list[ErrorDetails], values: dict[str, Any]) -> UserError:
     error = errors[0]
     key, owner = _locate(error["loc"], values)
-    parent, dot, word = key.rpartition(".")
     match error["type"]:
         case "extra_forbidden" | "invalid_key":
-            siblings = sections_in(getattr(Settings.model_fields.get(parent), "annotation", None))
-            others = [type_names(other)[0] for other in siblings if word in other.model_fields]
-            if others:
-                remedy = f"It belongs to {' and '.join(f'{parent}={name}' for name in others)}."
-            else:
-                remedy = suggest(key, [f"{parent}{dot}{name}" for name in owner.model_fields])
+            remedy = _place(key, str(error["loc"][-1]), owner)
             return UnknownKeyError(f"Unknown key {key}. {remedy}", key)
         case "missing":
             return UserError(f"{key} is missing. Set it, as in {key}=…")
@@ -87,7 +104,12 @@ def _explain(errors: list[ErrorDetails], values: dict[str, Any]) -> UserError:
             )
         case "union_tag_invalid":
             tag, tags = error["ctx"]["tag"], error["ctx"]["expected_tags"].replace("'", "")
-            return UserError(f"{key}: unknown type {tag}. {suggest(tag, tags.split(', '))}")
+            remedy = suggest(tag, tags.split(", "))
+            if tag in ("flatten", "relu", "softmax"):
+                remedy = "Flattening, a conv or dense block's ReLU and the softmax are implied."
+            return UserError(f"{key}: unknown type {tag}. {remedy}")
+        case "literal_error" if error["input"] == "softmax" and key.endswith(".activation"):
+            return UserError(f"{key}: the loss applies the softmax, so leave it out.")
         case "union_tag_not_found":
             return UserError(f"{key}.type is missing. Name the kind of {key} in its YAML file.")
         case "model_type" | "model_attributes_type":

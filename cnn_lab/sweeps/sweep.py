@@ -69,8 +69,8 @@ def resume_sweep(
     for key in overrides:
         if not key.startswith(("hydra/launcher", "hydra.launcher.")):
             raise UserError(
-                f"{key} cannot change in a sweep; only hydra/launcher can. To change one job: "
-                f"{sweep.job(0).command('resume')} {key}=…"
+                f"{key} cannot change in a sweep; only hydra/launcher can. Start a new sweep, or "
+                f"go on with one job, as in: {sweep.job(0).command('resume')} trainer.max_epochs=20"
             )
     plan = sweep.read_plan()
     launcher = Launcher(plan.launcher)
@@ -135,6 +135,17 @@ def _check(jobs: Sequence[Planned], launcher: Launcher, searching: bool) -> list
     return splits
 
 
+def _print(board: Leaderboard) -> None:
+    header, rows = board.cells()
+    short = ["±" if name.endswith("_std") else name.removesuffix("_mean") for name in header]
+    for row in rows:
+        for place, (name, cell) in enumerate(zip(header, row, strict=True)):
+            is_score = name.startswith("val_") and cell is not None
+            row[place] = f"{cell:.2f}" if is_score else shown_value(cell)
+    console.print()
+    print_table(short, rows, 1 + len(board.keys))
+
+
 def _finish(sweep: SweepFolder, launcher: Launcher, trust_code: bool) -> bool:
     resume = RunFolder(sweep.path).command("resume")
     try:
@@ -150,9 +161,7 @@ def _finish(sweep: SweepFolder, launcher: Launcher, trust_code: bool) -> bool:
         console.print(f"Interrupted.{queued} Finish the sweep with: {resume}", style="yellow")
         raise
     board = write_leaderboard(sweep)
-    header, rows = board.cells()
-    console.print()
-    print_table(header, ([shown_value(cell) for cell in row] for row in rows), 1 + len(board.keys))
+    _print(board)
     for note in board.notes:
         console.print(note)
     try:

@@ -100,14 +100,14 @@ def load_weights(module: nn.Module, weights: dict[str, Tensor], run: RunFolder) 
 
 def start_from(classifier: "Classifier", source: RunFolder) -> None:
     """Take another run's best weights; the last block stays new if the classes differ."""
-    stored = final_weights(source)
-    network = classifier.network
-    last = f"blocks.{classifier.settings.model.blocks[-1].name}."
-    same_classes = source.result.classes == classifier.classes
     if source.read_settings(trust_code=True).model.normalize != classifier.settings.model.normalize:
         raise UserError(
             f"model.init_from: {source.path} has another model.normalize. Use the same."
         )
+    stored = final_weights(source)
+    network = classifier.network
+    last = f"blocks.{classifier.settings.model.blocks[-1].name}."
+    same_classes = source.result.classes == classifier.classes
     weights = network.state_dict()
     for key, own in weights.items():
         if same_classes or not key.startswith(last):

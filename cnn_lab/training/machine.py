@@ -23,8 +23,8 @@ def accelerator(trainer: TrainerSettings) -> str:
     present = {"cuda": torch.cuda.device_count, "mps": torch.mps.device_count}
     if name in present and present[name]() < trainer.devices:
         raise UserError(
-            f"trainer.devices={trainer.devices}, but this machine has {present[name]()} {name} "
-            "devices. Lower it, or set trainer.accelerator=cpu."
+            f"Torch finds {present[name]()} {name} devices here, and trainer.devices is "
+            f"{trainer.devices}. Set trainer.accelerator=cpu, or ask for devices that are there."
         )
     return name
 

@@ -22,6 +22,7 @@ from cnn_lab.training.schedules import rate_factor
 from cnn_lab.training.scores import score
 
 SAMPLE_PIXELS = 2**22  # enough for statistics of the data, and quick to read
+FEW_IMAGES = 256  # so few are validated in fp32: one close call would show in their score
 
 
 class Classifier(pl.LightningModule):
@@ -98,15 +99,15 @@ class Classifier(pl.LightningModule):
     def __getstate__(self) -> dict[str, Any]:
         return super().__getstate__() | {"_fast": {}}
 
-    def _logits(self, images: Tensor) -> Tensor:
-        if not self.bf16:
+    def _logits(self, images: Tensor, bf16: bool) -> Tensor:
+        if not bf16:
             return self(images).float()
         with torch.autocast(self.device.type, torch.bfloat16):
             return self(images).float()
 
     def training_step(self, batch: Batch, index: int) -> Tensor:
         images, labels = batch
-        logits = self._logits(images)
+        logits = self._logits(images, self.bf16)
         loss = self.loss(logits, labels)
         self.last_batch = (images, labels, logits.detach(), loss.detach())
         if self.trainer.loggers:
@@ -115,8 +116,9 @@ class Classifier(pl.LightningModule):
 
     def validation_step(self, batch: Batch, index: int) -> None:
         images, labels = batch
+        many = sum(self.trainer.num_val_batches) * self.settings.data.batch_size > FEW_IMAGES
         if len(labels):  # a device's share of the last batch may be empty
-            self._outputs.append((self._logits(images).cpu(), labels.cpu()))
+            self._outputs.append((self._logits(images, self.bf16 and many).cpu(), labels.cpu()))
 
     test_step = validation_step
 

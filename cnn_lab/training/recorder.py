@@ -75,7 +75,7 @@ class Recorder:
         evidence = Evidence(
             self.classifier.settings,
             baselines(self.data.dataset),
-            self.data.dataset.counts["val"],
+            self.data.dataset.counts,
             self.journal.rows,
             self.journal.measurements,
         )
@@ -100,7 +100,8 @@ class Recorder:
         epochs = math.ceil(self.data.total_steps / self.data.steps_per_epoch)
         parts = [f"Epoch {progress.epoch}/{epochs}", f"train {format_scores(train)}"]
         parts += [f"val {format_scores(validation)}"] if validation else []
-        self.say(" | ".join([*parts, f"{time.perf_counter() - self._started:.0f} s"]))
+        line = " | ".join([*parts, f"{time.perf_counter() - self._started:.0f} s"])
+        self.say(line.replace("accuracy", "acc"))  # to fit 80 columns
 
     def save(self, optimizer: torch.optim.Optimizer) -> None:
         # Last before best: if a kill falls between them, a resumed run can write the best again.
