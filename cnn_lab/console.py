@@ -12,7 +12,7 @@ from rich.console import Console
 from rich.table import Table
 
 console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
-errors = Console(markup=False, highlight=False, emoji=False, soft_wrap=True, stderr=True)
+stderr = Console(markup=False, highlight=False, emoji=False, soft_wrap=True, stderr=True)
 
 
 def print_table(header: Sequence[str], rows: Iterable[Sequence[str]], names: int = 1) -> None:
@@ -28,8 +28,8 @@ def print_table(header: Sequence[str], rows: Iterable[Sequence[str]], names: int
 @contextmanager
 def progress_bar(label: str, total: int | None, done: int = 0) -> Iterator[Callable[[int], None]]:
     """Yields the function that advances a bar, which only a terminal shows."""
-    screen = console if console.is_terminal else errors  # lines are printed above its bar
-    if not screen.is_terminal or multiprocessing.parent_process():  # workers share one screen
+    screen = console if console.file.isatty() else stderr  # lines are printed above its bar
+    if not screen.file.isatty() or multiprocessing.parent_process():  # workers share one screen
         yield lambda _: None
         return
     from rich.progress import Progress
@@ -53,11 +53,11 @@ def command(*words: str | Path) -> str:
     return subprocess.list2cmdline(texts) if os.name == "nt" else shlex.join(texts)
 
 
-def some(items: Iterable[str], shown: int = 3, separator: str = ", ") -> str:
+def some(items: Iterable[str], most: int = 3, separator: str = ", ") -> str:
     """The first few items, and how many more there are."""
     every = list(items)
-    rest = f" and {len(every) - shown:,} more" if len(every) > shown else ""
-    return separator.join(every[:shown]) + rest
+    rest = f" and {len(every) - most:,} more" if len(every) > most else ""
+    return separator.join(every[:most]) + rest
 
 
 def counted(count: int, noun: str) -> str:

@@ -1,6 +1,7 @@
 """`python -m cnn_lab.follower RUN`: what a run on several devices starts for each further one."""
 
 import os
+import signal
 import sys
 
 from cnn_lab import process
@@ -9,6 +10,8 @@ from cnn_lab.signals import Interrupted
 
 if __name__ == "__main__":
     process.own()
+    if hasattr(signal, "SIGUSR2"):  # Slurm's warning: the first process tells this one when to stop
+        signal.signal(signal.SIGUSR2, signal.SIG_IGN)
     with process.importing_torch():
         from cnn_lab.job import Job
         from cnn_lab.training.cluster import READY

@@ -199,9 +199,7 @@ class Job:
             for name, value in scores.items()
             if value is not None
         }
-        recorder.journal.end(
-            self.progress.step, flatten(self.settings.model_dump(mode="json")), final
-        )
+        recorder.journal.end(self.progress.step, flatten(self.settings), final)
         recorder.write_result()
         self._sum_up(recorder)
         try:

@@ -9,7 +9,7 @@ from cnn_lab.process import importing_torch
 from cnn_lab.runs import RunFolder
 from cnn_lab.settings import Settings
 from cnn_lab.settings.compose import Composer
-from cnn_lab.settings.overrides import flatten, is_hydra_key, parse
+from cnn_lab.settings.overrides import differing, is_hydra_key, parse
 
 _CHANGEABLE = (
     "trainer.",
@@ -27,7 +27,7 @@ _FIXED = ("optimizer.type", "trainer.accumulate_grad_batches", "trainer.ema")
 def resume(run: RunFolder, words: Sequence[str], composer: Composer, trust_code: bool) -> None:
     stored, overrides = run.read_settings(trust_code), parse(words)
     settings = composer.revise(stored, overrides)
-    for key in [*_changed(stored, settings), *filter(is_hydra_key, overrides)]:
+    for key in [*differing([stored, settings])[0], *filter(is_hydra_key, overrides)]:
         if key in _FIXED or not key.startswith(_CHANGEABLE):
             raise _refuse(run, stored, f"{key} cannot change in the middle of a run.")
     if settings == stored and run.started and run.result.status == "finished":
@@ -58,11 +58,6 @@ def resume(run: RunFolder, words: Sequence[str], composer: Composer, trust_code:
                 "steps, so trainer.max_epochs and trainer.max_steps cannot change.",
             )
         job.train(run, words)
-
-
-def _changed(stored: Settings, settings: Settings) -> list[str]:
-    old, new = (flatten(s.model_dump(mode="json")) for s in (stored, settings))
-    return [key for key in old | new if old.get(key) != new.get(key)]
 
 
 def _restart(run: RunFolder, stored: Settings) -> str:

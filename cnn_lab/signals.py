@@ -44,7 +44,8 @@ class HeldSignals:
             signal.signal(number, self._record)
 
     def _record(self, number: int, frame: FrameType | None) -> None:
-        self.received = self.received or number
+        if not self.received or number not in _STOPS:  # pre-emption sends SIGTERM, then SIGUSR2
+            self.received = number
         if self._notify:
             self._notify(number)
 

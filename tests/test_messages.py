@@ -1,5 +1,7 @@
 """A newcomer's slips, and what small or odd data makes a run say."""
 
+import json
+import os
 import shutil
 from pathlib import Path
 
@@ -112,6 +114,12 @@ def test_eval_says_when_other_data_holds_training_images(capsys):
         shutil.copy(Path("photos", row.path), f"copies/a/copy{number}.png")
     assert command("eval run data.root=copies") == 0
     assert "trained on 8 of these images" in capsys.readouterr().err
+
+
+def test_forced_colour_puts_no_progress_bar_into_json():
+    train_on({"a": 3, "b": 3})
+    words = ["eval", "run", f"data.root={shutil.copytree('photos', 'moved')}", "--json"]
+    assert json.loads(cli(*words, env=os.environ | {"FORCE_COLOR": "1"}).stdout)["val"]
 
 
 def test_the_help_fits_80_columns():

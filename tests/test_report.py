@@ -240,7 +240,7 @@ def test_charts_keep_any_values_inside_their_frame():
             values[random.integers(1, 400, 5)] = random.choice([np.nan, np.inf, 0, 1e38], 5)
             count, stride = random.choice([1, 2, 30, 400]), random.choice([1, 20, 50_000])
             runs.append([{"step": stride * (i + 1), "x": v} for i, v in enumerate(values[:count])])
-        svg = charts.chart("x", [charts.curve("x", "red", runs, "x")], clip=True)
+        svg = charts.chart("x", [charts.curve("x", "red", runs, "x")], clip=True).svg
         shapes = " ".join(re.findall(r'points="(.*?)"', svg))
         points = np.array([pair.split(",") for pair in shapes.split()], float)
         assert ((points >= 0) & (points <= (charts.WIDTH, charts.HEIGHT))).all()

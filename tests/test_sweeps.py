@@ -1,19 +1,24 @@
 import csv
 import os
+import shutil
 import signal
 import subprocess
 from pathlib import Path
 
+import psutil
 import pytest
+from PIL import Image
 from running import SMOKE, assert_same_weights, cli, logged_step, start, wait_until
 
 import cnn_lab
+from cnn_lab.data.demo import drawn
 from cnn_lab.report.ranking import rank
 from cnn_lab.runs import Result, RunFolder
 from cnn_lab.settings.compose import Composer
 from cnn_lab.settings.overrides import parse
 from cnn_lab.storage import write_csv
 from cnn_lab.sweeps.folder import SweepFolder
+from cnn_lab.sweeps.launch import run_job
 from cnn_lab.sweeps.sweep import resume_sweep, start_sweep
 
 posix = pytest.mark.skipif(os.name != "posix", reason="sends POSIX signals")
@@ -98,6 +103,7 @@ def test_joblib_jobs_save_on_a_signal_and_resume():
         ("optimizer.lr=interval(0.1,1)", "search.trials"),
         ("seed=range(200) data.split_seed=range(200)", "over 10,000"),
         ("data.batch_size=interval(8,64) search.trials=2", "whole number"),
+        ("data.val_fraction=0 trainer.patience=null,2", "needs validation"),
         ("seed=0,1 search.trials=2", "luckiest"),
         ("optimizer.lr=0.1,1 search.trials=2 data.val_fraction=0", "needs validation"),
     ],
@@ -110,9 +116,7 @@ def test_every_job_is_checked_first(words, message):
 
 def test_folds_form_one_row_and_hold_each_image_out_once():
     sweep = sweep_here(*SMOKE, "data.folds=3", "trainer.max_steps=2")
-    held = [
-        r.path for run, _ in sweep.labelled_jobs() for r in run.read_split() if r.split == "val"
-    ]
+    held = [r.path for run, _ in sweep.jobs() for r in run.read_split() if r.split == "val"]
     assert len(held) == len(set(held)) == 330
     assert [row["runs"] for row in leaderboard(sweep)] == ["3"]
 
@@ -121,9 +125,7 @@ def test_a_key_applies_to_the_jobs_that_have_it():
     sweep = sweep_here(
         *SMOKE, "loss=softmax,weighted", "loss.pos_weight=2,4", "trainer.max_steps=1"
     )
-    weights = [
-        getattr(run.read_settings().loss, "pos_weight", None) for run, _ in sweep.labelled_jobs()
-    ]
+    weights = [getattr(run.read_settings().loss, "pos_weight", None) for run, _ in sweep.jobs()]
     assert weights == [None, 2, 4]
 
 
@@ -133,7 +135,7 @@ def test_an_experiment_file_can_hold_the_sweep():
         "defaults: [smoke, _self_]\nhydra:\n  sweeper:\n    params:\n      seed: 3,4\n"
     )
     sweep = sweep_here("experiment=grid", "trainer.max_steps=1", composer=Composer("."))
-    assert [run.read_settings().seed for run, _ in sweep.labelled_jobs()] == [3, 4]
+    assert [run.read_settings().seed for run, _ in sweep.jobs()] == [3, 4]
 
 
 def test_a_stored_launcher_cannot_name_code():
@@ -172,7 +174,7 @@ def test_ranking_is_honest(first, second, leader, note):
         for seed, accuracy in enumerate(accuracies)
     ]
     board = rank(jobs)
-    assert board.rows[0].labels == {"loss": leader}
+    assert board.rows[0].swept == {"loss": leader}
     assert note in board.notes[0]
     write_csv(Path("board.csv"), board.cells()[1])
     assert ",'=a," in Path("board.csv").read_text()
@@ -197,6 +199,43 @@ def test_a_search_prunes_and_resumes_to_the_same_trials():
     assert len(rows) == 8
     assert {row["status"] for row in rows} == {"finished", "pruned"}
     assert all((row["loss"] == "weighted") == bool(row["loss.pos_weight"]) for row in rows)
+
+
+def test_a_resumed_search_retries_an_accident_and_keeps_its_validation_images():
+    photos = shutil.copytree(drawn(cnn_lab.configure(*SMOKE).data).root, "photos")
+    words = ["data=folder", "data.root=photos", "optimizer.lr=interval(1e-4,1e-2)"]
+    sweep = sweep_here(*SMOKE, *words, "trainer.max_steps=2", "search.trials=2")
+    first, plan = sweep.job(0), sweep.read_plan()
+    first.write_result(first.result.model_copy(update={"status": "failed"}))
+    plan.search.settings = plan.search.settings.model_copy(update={"trials": 3})
+    sweep.write_plan(plan)
+    for number in range(20):
+        Image.new("RGB", (8, 8), (number, 0, 0)).save(f"{photos}/star/new{number}.png")
+    cli("resume", "s")
+    assert [run.result.status for run, _ in sweep.jobs()] == ["finished"] * 3
+    assert sweep.job(2).read_split() == first.read_split()
+
+
+def test_a_job_that_is_submitted_twice_trains_once():
+    sweep = sweep_here(*SMOKE, "trainer.max_steps=1")
+    run_job(sweep, 0)
+    assert sweep.job(0).result.resumes == []
+
+
+@posix
+def test_submitits_warning_saves_and_requeues_a_job_on_two_devices():
+    words = [*SMOKE, "trainer.max_epochs=12", "trainer.devices=2", "trainer.accelerator=cpu"]
+    process = start("-m", *words, "hydra/launcher=submitit_local", "hydra.sweep.dir=s")
+    run = SweepFolder("s").job(0)
+    wait_until(lambda: logged_step(run), process)
+    children = psutil.Process(process.pid).children(recursive=True)
+    [follower] = [child for child in children if "cnn_lab.follower" in child.cmdline()]
+    follower.send_signal(signal.SIGUSR2)
+    for number in (signal.SIGTERM, signal.SIGUSR2):  # as Slurm pre-empts
+        follower.parent().send_signal(number)
+    printed = process.communicate()[0]
+    assert process.returncode == 0, printed
+    assert run.result.resumes[0].step > 0
 
 
 @pytest.mark.server

@@ -114,6 +114,12 @@ def test_the_modules_work_with_a_users_trainer(smoke):
     assert scores["val/accuracy"] == pytest.approx(smoke[0].result.val["accuracy"])
 
 
+def test_another_projects_slurm_checkpoint_is_left_alone(monkeypatch):
+    Path("hpc_ckpt_1.ckpt").write_text("not ours")
+    monkeypatch.setenv("SLURM_NTASKS", "1")
+    assert cnn_lab.train(*SMOKE, "trainer.max_steps=1").result.status == "finished"
+
+
 def test_without_validation_the_best_is_the_last():
     run = cnn_lab.train(*SMOKE, "data.val_fraction=0", "trainer.max_steps=30")
     assert (run.result.val, run.result.steps, run.result.best_epoch) == (None, 30, 2)

@@ -136,11 +136,12 @@ def test_eval_follows_the_split_when_the_data_has_moved_and_grown(cli, run, phot
     assert found["val"] == pytest.approx(run.result.val, rel=1e-5)
 
 
-def test_an_unfinished_runs_moved_training_images_are_never_scored(cli, run, photos):
+def test_an_unfinished_run_tells_its_moved_data_from_other_data(cli, run, photos, others):
     unfinished = RunFolder(shutil.copytree(run, "unfinished"))
     unfinished.write_result(run.result.model_copy(update={"status": "interrupted", "val": None}))
     found = scores(cli, unfinished, f"data.root={shutil.copytree(photos, 'moved')}")
     assert (found["val"], found["test"]) == (pytest.approx(run.result.val, rel=1e-5), None)
+    assert scores(cli, unfinished, f"data.root={others}")["counts"]["test"] == 36
 
 
 @pytest.mark.parametrize("words", ["predict RUN PHOTOS", "eval RUN", "report RUN -o page.html"])

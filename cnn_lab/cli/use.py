@@ -8,7 +8,7 @@ from argparse import Namespace
 from pathlib import Path
 
 from cnn_lab import api
-from cnn_lab.console import command, console, errors, format_scores, shown
+from cnn_lab.console import command, console, format_scores, shown, stderr
 from cnn_lab.errors import UserError
 from cnn_lab.process import importing_torch
 from cnn_lab.report.ranking import differences, rank
@@ -32,7 +32,7 @@ def eval_command(arguments: Namespace) -> int:
     import torch
 
     from cnn_lab.data.sources import load_for_scoring
-    from cnn_lab.inference.own_data import count_trained_on, is_own, load_own
+    from cnn_lab.inference.own_data import count_trained_on, find_own
     from cnn_lab.training.machine import accelerator
 
     # The run's own devices, threads and batch size suited training, maybe on another machine.
@@ -42,20 +42,20 @@ def eval_command(arguments: Namespace) -> int:
         torch.set_num_threads(settings.trainer.threads)
     if "data.batch_size" in overrides:
         model.batch_size = settings.data.batch_size
-    if is_own(run, model, settings.data):
-        dataset, counts = load_own(run, model, settings.data), run.result.counts
-        errors.print("The run's own data, split as in training.")
+    if dataset := find_own(run, model, settings.data):
+        counts = run.result.counts
+        stderr.print("The run's own data, split as in training.")
     else:
         size = settings.model.image_size
         dataset = load_for_scoring(settings.data, size, model.classes, model.multi_label)
         counts = dataset.counts
-        errors.print("Other data than the run's own, scored whole.")
+        stderr.print("Other data than the run's own, scored whole.")
         if seen := count_trained_on(run, model, dataset):
-            errors.print(f"The run trained on {seen:,} of these images, which inflates the score.")
+            stderr.print(f"The run trained on {seen:,} of these images, which inflates the score.")
     for skipped in dataset.skipped:
-        errors.print(f"Skipped {skipped.path}: {skipped.reason}", style="yellow")
+        stderr.print(f"Skipped {skipped.path}: {skipped.reason}", style="yellow")
     for note in dataset.notes:
-        errors.print(note)
+        stderr.print(note)
     model.settings = settings
     scores = {split: scored.scores for split, scored in model.evaluate(dataset).items()}
     if arguments.json:
@@ -109,7 +109,7 @@ def predict_command(arguments: Namespace) -> int:
     failed = unlabelled = 0
     for prediction, pixels in model.stream(arguments.paths, arguments.top):
         if pixels is None:
-            errors.print(f"Cannot read {prediction.path}: {prediction.error}", style="yellow")
+            stderr.print(f"Cannot read {prediction.path}: {prediction.error}", style="yellow")
             failed += 1
             continue
         unlabelled += not prediction.labels
@@ -122,7 +122,7 @@ def predict_command(arguments: Namespace) -> int:
         if folder:
             save_explanation(model, prediction, pixels, folder)
     if unlabelled:
-        errors.print(f"Images with no label, and so no row: {unlabelled:,}. --top 1 lists all.")
+        stderr.print(f"Images with no label, and so no row: {unlabelled:,}. --top 1 lists all.")
     return int(failed > 0)
 
 
@@ -137,7 +137,7 @@ def export_command(arguments: Namespace) -> int:
         with importing_torch():  # the exporter imports as much again
             difference = export(model, file)
     except ExportError as error:
-        errors.print(f"Error: {error}\n{shown(file)} was not written.")
+        stderr.print(f"Error: {error}\n{shown(file)} was not written.")
         return 1
     side = model.settings.model.image_size
     console.print(
@@ -176,7 +176,7 @@ def report_command(arguments: Namespace) -> int:
 def _runs_in(folder: SweepFolder) -> list[RunFolder]:
     if not folder.exists:
         return [RunFolder(folder.path)]
-    return [run for run, _ in folder.labelled_jobs() if run.config_file.is_file()]
+    return [run for run, _ in folder.jobs() if run.config_file.is_file()]
 
 
 def _report_run(run: RunFolder, page: Path, trust_code: bool) -> bool:
@@ -191,7 +191,7 @@ def _report_run(run: RunFolder, page: Path, trust_code: bool) -> bool:
         dataset = load_own(run, model, settings.data)
         scored = model.evaluate(dataset)
     except UserError as error:
-        errors.print(f"The run's {'data' if model else 'model'} is not available: {error}")
+        stderr.print(f"The run's {'data' if model else 'model'} is not available: {error}")
     html = run_page(run, model, dataset, scored)
     if page == run.report_file and page.is_file() and dataset is None:
         old = page.read_text("utf-8", "replace")

@@ -9,11 +9,12 @@ import struct
 import warnings
 from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
 import numpy as np
-from PIL import ExifTags, Image, JpegImagePlugin, UnidentifiedImageError
+from PIL import Image, ImageOps, JpegImagePlugin, UnidentifiedImageError
 
 from cnn_lab.hardware import available_cores
 from cnn_lab.settings.data import Resize
@@ -28,15 +29,6 @@ _LEAST_DRAFTED_SIDE = 256
 _LEAST_THREADED_PIXELS = (
     96**2
 )  # on fewer, threads lose more to the interpreter's lock than they gain
-_TURNS = {
-    2: Image.Transpose.FLIP_LEFT_RIGHT,
-    3: Image.Transpose.ROTATE_180,
-    4: Image.Transpose.FLIP_TOP_BOTTOM,
-    5: Image.Transpose.TRANSPOSE,
-    6: Image.Transpose.ROTATE_270,
-    7: Image.Transpose.TRANSVERSE,
-    8: Image.Transpose.ROTATE_90,
-}
 
 
 class UnreadableImage(Exception):
@@ -99,7 +91,7 @@ def _decode(source: Source, size: int, resize: Resize) -> Decoded:
         source = _from_array(source)
     if isinstance(source, Image.Image):
         _check_size(source.size)
-        return _fit(_rgb(_upright(source)), size, resize)
+        return _fit(_rgb(_upright(source.copy())), size, resize)
     if not isinstance(source, str | os.PathLike):
         raise UnreadableImage(f"a {type(source).__name__} is not a path, Pillow image or array")
     with open(source, "rb") as file:  # noqa: PTH123 - a Path costs a tenth of a small image
@@ -140,12 +132,11 @@ def _open(file: BinaryIO) -> Image.Image:
 
 
 def _upright(image: Image.Image) -> Image.Image:
-    """`ImageOps.exif_transpose` also rewrites the metadata, and fails on a camera's odd tags."""
     image.load()
-    try:
-        return image.transpose(_TURNS[image.getexif()[ExifTags.Base.Orientation]])
-    except (KeyError, SyntaxError, ValueError, TypeError, struct.error):
-        return image
+    # In place, the pixels are turned before Pillow can fail to rewrite a camera's odd tags.
+    with suppress(KeyError, SyntaxError, ValueError, TypeError, struct.error):
+        ImageOps.exif_transpose(image, in_place=True)
+    return image
 
 
 def _from_array(array: np.ndarray) -> Image.Image:

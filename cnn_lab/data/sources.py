@@ -1,7 +1,6 @@
 """From the `data` settings to a `Dataset`."""
 
 import functools
-from collections import defaultdict
 from dataclasses import replace
 from pathlib import Path
 from typing import get_args
@@ -10,7 +9,7 @@ import numpy as np
 from natsort import natsorted, ns
 
 from cnn_lab.console import counted, some
-from cnn_lab.data import cifar, demo
+from cnn_lab.data import cifar, demo, notes
 from cnn_lab.data.cache import Entry, cached_files
 from cnn_lab.data.dataset import Dataset
 from cnn_lab.data.folder import list_folder, require_folder
@@ -20,8 +19,6 @@ from cnn_lab.data.table import list_table
 from cnn_lab.errors import UserError, suggest
 from cnn_lab.runs import Skipped, SplitName, SplitRow
 from cnn_lab.settings.data import AnyData, Cifar10, Csv, DataSettings, Demo, Folder
-
-FEW_TO_VALIDATE = 20
 
 
 def load_dataset(
@@ -48,16 +45,7 @@ def load_dataset(
     if not len(dataset.splits["train"]):
         raise UserError(f"{_name(files)} has no labelled images in a train split.")
     dataset = _with_validation(dataset, data)
-    words: dict[SplitName, str] = {"train": "training", "val": "validation"}
-    for split, word in words.items():
-        absent = [dataset.classes[i] for i in np.flatnonzero(dataset.class_counts(split) == 0)]
-        if absent and dataset.counts[split]:
-            dataset.notes.append(f"No {word} image has the label {some(absent)}.")
-    if (count := dataset.counts["val"]) < FEW_TO_VALIDATE and (count or data.val_fraction):
-        dataset.notes.append(
-            f"With {counted(count, 'validation image')}, scores say little. "
-            "Add images, or raise data.val_fraction."
-        )
+    dataset.notes.extend(notes.on_split(dataset, data))
     return dataset
 
 
@@ -110,8 +98,8 @@ def _load_files(listing: Listing, data: Folder | Csv, size: int) -> Dataset:
         raise UserError(f"No image of {_name(data)} can be read: {_problems(unreadable)}.")
     dataset = _assemble(data, pixels, readable, None)
     dataset.skipped.extend([*listing.skipped, *unreadable])
-    dataset.notes.extend([*listing.notes, *_spelling_notes(readable, dataset.classes)])
-    dataset.notes.extend(_copy_notes(readable))
+    dataset.notes.extend([*listing.notes, *notes.on_spellings(readable, dataset.classes)])
+    dataset.notes.extend(notes.on_copies(readable))
     return dataset
 
 
@@ -194,40 +182,3 @@ def _with_validation(dataset: Dataset, data: DataSettings) -> Dataset:
 
 def _problems(files: list[Skipped]) -> str:
     return some((f"{file.path} ({file.reason})" for file in files), 5)
-
-
-def _spelling_notes(pairs: list[tuple[SplitRow, Entry]], classes: list[str]) -> list[str]:
-    usual = {class_key(name): name for name in classes}
-    written = sorted({name for file, _ in pairs for name in file.labels})
-    merged = [
-        f"{name} as {usual[class_key(name)]}"
-        for name in written
-        if usual_spellings([name]).popitem()[1] != usual[class_key(name)]
-    ]
-    return [f"Letter case is ignored in class names: read {some(merged)}."] if merged else []
-
-
-def _copy_notes(pairs: list[tuple[SplitRow, Entry]]) -> list[str]:
-    by_digest = defaultdict(list)
-    for file, entry in pairs:
-        by_digest[entry.digest].append(file)
-    copies = sorted(sorted(files) for files in by_digest.values() if len(files) > 1)
-    findings = {
-        "Duplicates: {} with copies, which a drawn split keeps on one side: {}.": copies,
-        "Conflicting labels: {} with copies that are labelled differently: {}.": [
-            files
-            for files in copies
-            if len({frozenset(map(class_key, file.labels)) for file in files}) > 1
-        ],
-        "Leak between your splits: {} with copies in more than one, which inflates scores: {}.": [
-            files for files in copies if len({file.split for file in files}) > 1
-        ],
-    }
-    return [
-        sentence.format(
-            counted(len(groups), "image"),
-            some((some((file.path for file in files), 4, " = ") for files in groups), 3, "; "),
-        )
-        for sentence, groups in findings.items()
-        if groups
-    ]

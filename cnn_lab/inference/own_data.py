@@ -17,34 +17,42 @@ from cnn_lab.settings.data import AnyData, Cifar10, Csv, DataSettings
 SAME_LOSS = 1e-4  # relative; another processor's rounding is far smaller
 
 
-def is_own(run: RunFolder, model: Model, data: AnyData) -> bool:
-    """Whether `data` is the run's own, maybe in a new place.
-
-    Two sets often share names such as `cat/1.jpg`, so the run's recorded loss must come out too.
-    A run with none goes by the names, which never takes a training image for a test image.
-    """
-    stored, result = model.settings.data, run.result
+def find_own(run: RunFolder, model: Model, data: AnyData) -> Dataset | None:
+    """The run's validation and test images if `data` is its own, maybe in a new place."""
+    stored = model.settings.data
     if _source(data) == _source(stored):
-        return True
+        return load_own(run, model, data)
     if isinstance(data, Cifar10) != isinstance(stored, Cifar10) or (
         isinstance(data, Csv)
         and _source(data, "root") != _source(stored, "root")  # another table
         and not _labelled(run.read_split() or []) <= _labelled(list_table(data).files)
     ):
-        return False
-    try:
-        dataset = load_own(run, model, data.model_copy(update={"resize": stored.resize}))
-    except UserError:
-        return False
-    return any(dataset.counts[split] for split in SCORED) and all(
-        math.isclose(now["loss"] or 0, then["loss"] or 0, rel_tol=SAME_LOSS, abs_tol=1e-7)
-        for split, (now, _) in model.evaluate(dataset).items()
-        if (then := getattr(result, split))
-    )
+        return None
+    with suppress(UserError):
+        as_trained = load_own(run, model, data.model_copy(update={"resize": stored.resize}))
+        if _has_same_content(run, model, as_trained):
+            return load_own(run, model, data)
+    return None
+
+
+def _has_same_content(run: RunFolder, model: Model, dataset: Dataset) -> bool:
+    """Two sets often share names such as `cat/1.jpg`, so the names are not enough."""
+    result = run.result
+    if result.val or result.test:
+        return all(
+            math.isclose(now["loss"] or 0, then["loss"] or 0, rel_tol=SAME_LOSS, abs_tol=1e-7)
+            for split, (now, _) in model.evaluate(dataset).items()
+            if (then := getattr(result, split))
+        )
+    if dataset.digests is None:
+        return True
+    # An unfinished run has no scores, but `split.csv` lists images in the order of their digests.
+    steps = np.concatenate([np.diff(dataset.digests[dataset.splits[split]]) for split in SCORED])
+    joins = 1 if model.settings.data.folds else 0  # a fold draws on two such lists
+    return len(steps) > 0 and int((steps < 0).sum()) <= joins
 
 
 def load_own(run: RunFolder, model: Model, data: AnyData) -> Dataset:
-    """The run's validation and test images, as `split.csv` has them."""
     recorded, result = run.read_split(), run.result
     if recorded is None and not isinstance(data, Cifar10):
         raise UserError(

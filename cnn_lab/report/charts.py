@@ -30,6 +30,13 @@ class Curve:
     """(runs, steps), with NaN where a run has no value."""
 
 
+@dataclass
+class Chart:
+    title: str
+    svg: Markup
+    curves: list[Curve]
+
+
 def curve(name: str, colour: str, runs: Sequence[Metrics], key: str, most: int = 150) -> Curve:
     """One column of each run's metrics, averaged down to `most` points, on common steps."""
     lines = []
@@ -45,7 +52,7 @@ def curve(name: str, colour: str, runs: Sequence[Metrics], key: str, most: int =
     return Curve(name, colour, steps, np.array(values))
 
 
-def chart(title: str, curves: Sequence[Curve], clip: bool = False) -> Markup | None:
+def chart(title: str, curves: Sequence[Curve], clip: bool = False) -> Chart | None:
     """Each curve's mean, in a band from its lowest run to its highest; the first lies on top.
 
     With `clip`, values far above the usual ones are drawn at the top edge.
@@ -68,7 +75,7 @@ def chart(title: str, curves: Sequence[Curve], clip: bool = False) -> Markup | N
     svg = ET.Element("svg", {"class": "chart", "role": "img", "aria-label": title})
     svg.set("viewBox", f"14 10 {WIDTH - 14} {HEIGHT - 22}")  # less of leather's wide margins
     svg.append(plot.to_svg_group(WIDTH, HEIGHT))
-    return Markup(ET.tostring(svg, encoding="unicode"))
+    return Chart(title, Markup(ET.tostring(svg, encoding="unicode")), curves)
 
 
 def spark(steps: Sequence[int], values: np.ndarray, low: float, high: float) -> list[str]:

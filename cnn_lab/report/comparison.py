@@ -1,13 +1,14 @@
 """The page of a sweep, or of several runs: the leaderboard, the differences, overlaid curves."""
 
 import os
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote
 
 from cnn_lab.console import command
-from cnn_lab.report.charts import COLOURS, FAINT, TITLES, Metrics, chart, curve
+from cnn_lab.report.charts import COLOURS, FAINT, TITLES, Chart, chart, curve
 from cnn_lab.report.pages import render
 from cnn_lab.report.ranking import REPEATS, Leaderboard, Row, differences, shown_value
 from cnn_lab.runs import RunFolder
@@ -35,7 +36,7 @@ def write_comparison(path: Path, board: Leaderboard) -> None:
     entries = []
     for place, row in enumerate(board.rows):
         links = {names[m.run.path]: _link(m.run, path) for m in row.members}
-        words = [f"{key}={shown_value(row.labels[key])}" for key in keys if key in row.labels]
+        words = [f"{key}={shown_value(row.swept[key])}" for key in keys if key in row.swept]
         colour = COLOURS[place] if place < len(COLOURS) else FAINT
         entries.append(Entry(row, colour, " ".join(words) or ", ".join(links), links))
     detailed = [entry for entry in entries if entry.row.members[0].settings][:MOST_DETAILED]
@@ -53,7 +54,7 @@ def write_comparison(path: Path, board: Leaderboard) -> None:
         detailed=detailed,
         coloured=[entry for entry in detailed if entry.colour != FAINT],
         differences=_differences(detailed),
-        charts=_charts(detailed),
+        charts=list(_charts(detailed)),
         shown=shown_value,
     )
     write_text(path, page)
@@ -80,17 +81,14 @@ def _differences(entries: list[Entry]) -> dict[str, list[Any]]:
     return {key: [each[key] for each in values] for key in keys}
 
 
-def _charts(entries: list[Entry]) -> list[dict[str, Any]]:
-    metrics: list[list[Metrics]] = [[m.run.read_metrics() for m in e.row.members] for e in entries]
+def _charts(entries: list[Entry]) -> Iterator[Chart]:
+    metrics = [[member.run.read_metrics() for member in entry.row.members] for entry in entries]
     titles = {f"val/{key}": f"validation {TITLES[key]}" for key in ("accuracy", "map")}
-    charts = []
-    for key, title in (
-        titles | {"val/loss": "validation loss", "train/loss": "training loss"}
-    ).items():
+    titles |= {"val/loss": "validation loss", "train/loss": "training loss"}
+    for key, title in titles.items():
         curves = [
             curve(entry.name, entry.colour, runs, key, most=40 if entry.colour == FAINT else 150)
             for entry, runs in zip(entries, metrics, strict=True)
         ]
-        if svg := chart(title, curves, clip=key.endswith("loss")):
-            charts.append({"title": title, "svg": svg, "legend": []})
-    return charts
+        if drawn := chart(title, curves, clip=key.endswith("loss")):
+            yield drawn

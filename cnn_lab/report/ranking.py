@@ -10,11 +10,10 @@ from typing import Any
 
 from cnn_lab.runs import Result, RunFolder
 from cnn_lab.settings import Settings
-from cnn_lab.settings.overrides import flatten
+from cnn_lab.settings.overrides import differing
 
 REPEATS = ("seed", "data.fold")
 """Runs that differ only in these share a row."""
-_SAME_IMAGES = {"batch_size", "resize", "fold", "url"}  # data keys that leave the images the same
 _VERDICTS = ("healthy", "warning", "broken")
 
 
@@ -33,7 +32,7 @@ class Member:
 
 @dataclass
 class Row:
-    labels: dict[str, Any]
+    swept: dict[str, Any]
     members: list[Member]
     rank: int | None = None
 
@@ -80,12 +79,6 @@ class Row:
         """The worst among the runs."""
         return max((r.health.verdict for r in self.results), key=_VERDICTS.index, default="")
 
-    @property
-    def images(self) -> str:
-        """Equal for rows that were scored on the same validation images."""
-        settings = self.members[0].settings
-        return settings.data.model_dump_json(exclude=_SAME_IMAGES) if settings else ""
-
 
 @dataclass
 class Leaderboard:
@@ -102,7 +95,7 @@ class Leaderboard:
         return header, [
             [
                 row.rank,
-                *(row.labels.get(key) for key in self.keys),
+                *(row.swept.get(key) for key in self.keys),
                 len(row.members),
                 *(
                     round(value, 4) if value is not None and metric == row.metric else None
@@ -123,17 +116,14 @@ def shown_value(value: Any) -> str:
 
 def differences(runs: Sequence[RunFolder]) -> list[dict[str, Any]]:
     """Each run's values of the keys on which the runs disagree."""
-    flat = [flatten(run.read_settings(trust_code=True).model_dump(mode="json")) for run in runs]
-    keys = dict.fromkeys(key for values in flat for key in values)
-    differing = [key for key in keys if any(values.get(key) != flat[0].get(key) for values in flat)]
-    return [{key: values.get(key) for key in differing} for values in flat]
+    return differing([run.read_settings(trust_code=True) for run in runs])
 
 
 def rank(jobs: Sequence[tuple[RunFolder, dict[str, Any]]]) -> Leaderboard:
     """Rank runs, each given with the values that tell it from the others."""
     rows: dict[str, Row] = {}
-    for run, labels in jobs:
-        setting = {key: value for key, value in labels.items() if key not in REPEATS}
+    for run, swept in jobs:
+        setting = {key: value for key, value in swept.items() if key not in REPEATS}
         settings = run.read_settings(trust_code=True) if run.config_file.is_file() else None
         member = Member(run, settings, run.result if run.started else None)
         rows.setdefault(json.dumps(setting, sort_keys=True), Row(setting, [])).members.append(
@@ -142,8 +132,8 @@ def rank(jobs: Sequence[tuple[RunFolder, dict[str, Any]]]) -> Leaderboard:
 
     contests: dict[str, list[Row]] = defaultdict(list)
     for row in rows.values():
-        if row.scores:
-            contests[row.images].append(row)
+        if row.scores and (settings := row.members[0].settings):
+            contests[settings.data.selection].append(row)
     notes = []
     for contest in contests.values():
         # A setting that fails on some seeds must not win on the strength of the others.
@@ -162,7 +152,7 @@ def rank(jobs: Sequence[tuple[RunFolder, dict[str, Any]]]) -> Leaderboard:
         notes.append("Settings with no validation data are not ranked.")
     ordered = [row for contest in contests.values() for row in contest] + unscored
     return Leaderboard(
-        list(dict.fromkeys(k for row in rows.values() for k in row.labels)), ordered, notes
+        list(dict.fromkeys(k for row in rows.values() for k in row.swept)), ordered, notes
     )
 
 

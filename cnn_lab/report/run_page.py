@@ -1,14 +1,13 @@
 """One run's page. It shows as much as the model and the data that are at hand allow."""
 
 import re
-from typing import Any
 
 from PIL import Image
 
 from cnn_lab.data.dataset import Dataset
 from cnn_lab.inference.model import Model, Scored
 from cnn_lab.report import blocks
-from cnn_lab.report.charts import COLOURS, TITLES, chart, curve
+from cnn_lab.report.charts import COLOURS, TITLES, Chart, Curve, Metrics, chart, curve
 from cnn_lab.report.classes import Breakdown
 from cnn_lab.report.pages import render
 from cnn_lab.runs import RunFolder, SplitName, settings_yaml
@@ -52,17 +51,11 @@ def sections(page: str) -> set[str]:
     return set(re.findall(r'<section id="([\w-]+)"', page))
 
 
-def _charts(metrics: list[dict[str, float]], metric: str) -> list[dict[str, Any]]:
-    charts = []
-    for key, title in ((metric, TITLES[metric]), ("loss", "loss")):
-        curves = [
-            curve("validation", COLOURS[1], [metrics], f"val/{key}"),
-            curve("training", COLOURS[0], [metrics], f"train/{key}"),
-        ]
-        legend = [each for each in curves if len(each.steps)]
-        charts.append(
-            {"title": title, "svg": chart(title, curves, key == "loss"), "legend": legend}
-        )
-    rate = [curve("learning rate", COLOURS[7], [metrics], "learning_rate")]
-    charts.append({"title": "learning rate", "svg": chart("learning rate", rate), "legend": []})
-    return [each for each in charts if each["svg"]]
+def _charts(metrics: Metrics, metric: str) -> list[Chart]:
+    def pair(key: str) -> list[Curve]:
+        validation = curve("validation", COLOURS[1], [metrics], f"val/{key}")
+        return [validation, curve("training", COLOURS[0], [metrics], f"train/{key}")]
+
+    rate = chart("learning rate", [curve("", COLOURS[7], [metrics], "learning_rate")])
+    charts = chart(TITLES[metric], pair(metric)), chart("loss", pair("loss"), clip=True), rate
+    return list(filter(None, charts))

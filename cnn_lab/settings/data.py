@@ -26,6 +26,11 @@ class DataSettings(Section):
     resize: Resize = "crop"
     """`crop` scales the short side and keeps the centre; `stretch` keeps the whole image."""
 
+    @property
+    def selection(self) -> str:
+        """Equal for settings that have the same images, split in the same way or into folds."""
+        return self.model_dump_json(exclude={"batch_size", "resize", "fold", "url"})
+
     @model_validator(mode="after")
     def _check_fold(self) -> "DataSettings":
         if self.fold >= (self.folds or 1):

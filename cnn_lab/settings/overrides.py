@@ -11,6 +11,7 @@ from hydra.core.override_parser.types import IntervalSweep, Override
 from hydra.errors import HydraException
 
 from cnn_lab.errors import UserError
+from cnn_lab.settings import Settings
 from cnn_lab.storage import user_path
 
 GROUPS = ("data", "model", "loss", "optimizer", "schedule", "augment", "experiment")
@@ -105,17 +106,29 @@ def apply(values: dict[str, Any], overrides: Overrides) -> dict[str, Any]:
     return values
 
 
-def flatten(values: dict[str, Any], prefix: str = "") -> Overrides:
+def flatten(settings: Settings) -> Overrides:
     """The reverse of `apply`: every value under the key that a user would type."""
+    return _flatten(settings.model_dump(mode="json"), "")
+
+
+def differing(several: Sequence[Settings]) -> list[Overrides]:
+    """Each one's values of the keys on which they disagree."""
+    flat = [flatten(settings) for settings in several]
+    keys = dict.fromkeys(key for values in flat for key in values)
+    unequal = [key for key in keys if any(values.get(key) != flat[0].get(key) for values in flat)]
+    return [{key: values.get(key) for key in unequal} for values in flat]
+
+
+def _flatten(values: dict[str, Any], prefix: str) -> Overrides:
     flat: Overrides = {}
     for key, value in values.items():
         if key == "blocks" and isinstance(value, list):
             flat[prefix + key] = [block["name"] for block in value]
             for block in value:
                 settings = {k: v for k, v in block.items() if k != "name"}
-                flat |= flatten(settings, f"model.blocks.{block['name']}.")
+                flat |= _flatten(settings, f"model.blocks.{block['name']}.")
         elif isinstance(value, dict):
-            flat |= flatten(value, f"{prefix}{key}.")
+            flat |= _flatten(value, f"{prefix}{key}.")
         else:
             flat[prefix + key] = value
     return flat

@@ -11,14 +11,14 @@ from cnn_lab.settings.overrides import Axis
 from cnn_lab.settings.training import SearchSettings
 from cnn_lab.storage import user_path, write_text
 
-Labels = dict[str, Any]
+Swept = dict[str, Any]
 """A job's values of the swept keys."""
 
 
 class Template(BaseModel):
     """The composed config for one choice of the swept groups, checked before the first trial."""
 
-    labels: Labels
+    labels: Swept
     values: dict[str, Any]
     keys: list[str]
     """The searched keys that this choice has."""
@@ -33,7 +33,7 @@ class Search(BaseModel):
 
 class Plan(BaseModel):
     format: int = FORMAT
-    jobs: list[Labels]
+    jobs: list[Swept]
     """A search adds its trials as it draws them."""
     launcher: dict[str, Any]
     search: Search | None = None
@@ -55,8 +55,16 @@ class SweepFolder:
         return RunFolder(self.path / str(number))
 
     def waiting(self) -> list[int]:
-        """The jobs that are still to be started or continued."""
-        return [n for n in range(len(self.read_plan().jobs)) if _is_waiting(self.job(n))]
+        return list(filter(self.is_waiting, range(len(self.read_plan().jobs))))
+
+    def is_waiting(self, number: int) -> bool:
+        """Whether the job is still to be started or continued."""
+        if not (run := self.job(number)).started:
+            return run.config_file.is_file()
+        result = run.result
+        # A failure is tried again, unless it was the health verdict that ended the job.
+        accident = result.status == "failed" and result.health.verdict != "broken"
+        return accident or result.status in ("running", "interrupted")
 
     def read_plan(self) -> Plan:
         try:
@@ -70,14 +78,5 @@ class SweepFolder:
     def write_plan(self, plan: Plan) -> None:
         write_text(self.plan_file, plan.model_dump_json(indent=1))
 
-    def labelled_jobs(self) -> list[tuple[RunFolder, Labels]]:
-        return [(self.job(number), labels) for number, labels in enumerate(self.read_plan().jobs)]
-
-
-def _is_waiting(run: RunFolder) -> bool:
-    if not run.started:
-        return run.config_file.is_file()
-    result = run.result
-    # A failure is tried again, unless it was the health verdict that ended the job.
-    accident = result.status == "failed" and result.health.verdict != "broken"
-    return accident or result.status in ("running", "interrupted")
+    def jobs(self) -> list[tuple[RunFolder, Swept]]:
+        return [(self.job(number), swept) for number, swept in enumerate(self.read_plan().jobs)]

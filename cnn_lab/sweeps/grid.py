@@ -10,25 +10,25 @@ from cnn_lab.errors import UnknownKeyError, UserError
 from cnn_lab.settings import Settings
 from cnn_lab.settings.compose import Composer
 from cnn_lab.settings.overrides import MAX_JOBS, Axis, Overrides
-from cnn_lab.sweeps.folder import Labels
+from cnn_lab.sweeps.folder import Swept
 
-Planned = tuple[Labels, Settings]
+Planned = tuple[Swept, Settings]
 
 
-def words(labels: Labels) -> list[str]:
-    return [f"{key}={'null' if value is None else value}" for key, value in labels.items()]
+def words(swept: Swept) -> list[str]:
+    return [f"{key}={'null' if value is None else value}" for key, value in swept.items()]
 
 
 @contextmanager
-def blaming(labels: Labels) -> Iterator[None]:
+def blaming(swept: Swept) -> Iterator[None]:
     try:
         yield
     except UserError as error:
-        where = f"In the job with {' '.join(words(labels))}: " * bool(labels)
+        where = f"In the job with {' '.join(words(swept))}: " * bool(swept)
         raise UserError(f"{where}{error}") from error
 
 
-def combinations(axes: dict[str, Axis]) -> list[Labels]:
+def combinations(axes: dict[str, Axis]) -> list[Swept]:
     if (count := math.prod(len(axis.values) for axis in axes.values())) > MAX_JOBS:
         raise UserError(f"That is over {MAX_JOBS:,} jobs. Sample them with search.trials=N.")
     if count == 0:
@@ -37,13 +37,13 @@ def combinations(axes: dict[str, Axis]) -> list[Labels]:
     return [dict(zip(axes, combination, strict=True)) for combination in values]
 
 
-def plan_jobs(composer: Composer, fixed: Overrides, jobs: Sequence[Labels]) -> list[Planned]:
+def plan_jobs(composer: Composer, fixed: Overrides, jobs: Sequence[Swept]) -> list[Planned]:
     """A key on the command line applies to the jobs that have it, and is refused if none has."""
     planned: dict[str, Planned] = {}
     misses: Counter[str] = Counter()
-    for labels in jobs:
-        overrides = fixed | labels
-        with blaming(labels):
+    for swept in jobs:
+        overrides = fixed | swept
+        with blaming(swept):
             while True:
                 try:
                     settings = composer.settings(overrides)
@@ -54,6 +54,6 @@ def plan_jobs(composer: Composer, fixed: Overrides, jobs: Sequence[Labels]) -> l
                     if not keys or misses[keys[0]] == len(jobs):
                         raise
                     overrides = {k: v for k, v in overrides.items() if k not in keys}
-        applied = {key: value for key, value in labels.items() if key in overrides}
+        applied = {key: value for key, value in swept.items() if key in overrides}
         planned.setdefault(settings.model_dump_json(), (applied, settings))
     return list(planned.values())

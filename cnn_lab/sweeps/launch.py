@@ -88,7 +88,8 @@ class Launcher:
             for job in launcher.launch([[f"job={number}"] for number in numbers], 0):
                 _ = job.return_value  # raises what the job raised
         except Exception as error:
-            console.print(f"hydra/launcher={self.option} failed: {error}", style="red")
+            queued = "" if self.is_local else "\nOther submitted jobs go on: let them end first."
+            console.print(f"hydra/launcher={self.option} failed: {error}{queued}", style="red")
 
 
 def run_job(sweep: SweepFolder, number: int, cores: int | None = None) -> None:
@@ -107,6 +108,8 @@ def run_job(sweep: SweepFolder, number: int, cores: int | None = None) -> None:
     console.print(prefix + " ".join(words(plan.jobs[number])), style="bold")
     try:
         with claims.locked(run.path):
+            if not sweep.is_waiting(number):  # it was submitted twice
+                return
             try:
                 job = Job(settings, run, in_sweep=True).settle(cores)
                 job.train(run, pruner=pruner, prefix=prefix)

@@ -1,6 +1,7 @@
 """Search with Optuna. Trial n is job n, and the study lives in the sweep folder."""
 
 import math
+import random
 from collections.abc import Callable
 from typing import Any
 
@@ -10,11 +11,12 @@ from cnn_lab.report.ranking import REPEATS
 from cnn_lab.settings.compose import Composer
 from cnn_lab.settings.overrides import GROUPS, Axis, Overrides, apply
 from cnn_lab.settings.validation import validate
-from cnn_lab.sweeps.folder import Labels, Search, SweepFolder, Template
+from cnn_lab.sweeps.folder import Search, SweepFolder, Swept, Template
 from cnn_lab.sweeps.grid import Planned, combinations, plan_jobs, words
 from cnn_lab.sweeps.launch import Launcher
 
 optuna = import_extra("optuna", "search")
+STUDY = "cnn-lab"
 RANDOM_TRIALS = 6
 
 
@@ -38,7 +40,7 @@ def plan_search(
             raise UserError(f"{key}: an interval goes from low to high, and above zero with `log`.")
     groups = combinations({key: axis for key, axis in axes.items() if key in GROUPS})
     first = {key: axis.values[0] for key, axis in axes.items() if key not in GROUPS}
-    changes: list[Labels] = [{}]
+    changes: list[Swept] = [{}]
     changes += [{key: value} for key in first for value in axes[key].values[1:]]
     # Between its ends, an interval gives fractions, which a whole-number key must refuse now.
     changes += [
@@ -53,8 +55,8 @@ def plan_search(
         raise UserError("A search scores each trial on one split. Set data.folds=null.")
     templates = []
     for group in groups:
-        labels, settings = next(job for job in jobs if group.items() <= job[0].items())
-        keys = [key for key in first if key in labels]
+        swept, settings = next(job for job in jobs if group.items() <= job[0].items())
+        keys = [key for key in first if key in swept]
         values = settings.model_dump(mode="json", exclude={"search"})
         templates.append(Template(labels=group, values=values, keys=keys))
     return Search(
@@ -62,24 +64,37 @@ def plan_search(
     ), jobs
 
 
-def _open(sweep: SweepFolder, seed: int = 0) -> Any:
+def _storage(sweep: SweepFolder) -> Any:
     optuna.logging.set_verbosity(optuna.logging.WARNING)
     journal, path = optuna.storages.journal, str(sweep.study_file)
     backend = journal.JournalFileBackend(path, journal.JournalFileOpenLock(path, grace_period=5))
-    return optuna.create_study(
-        storage=optuna.storages.JournalStorage(backend),
-        study_name="cnn-lab",
-        direction="maximize",
-        sampler=optuna.samplers.TPESampler(seed=seed % 2**32, n_startup_trials=RANDOM_TRIALS),
+    return optuna.storages.JournalStorage(backend)
+
+
+def _study(storage: Any, seed: int = 0) -> Any:
+    return optuna.load_study(
+        study_name=STUDY,
+        storage=storage,
+        sampler=optuna.samplers.TPESampler(seed=seed, n_startup_trials=RANDOM_TRIALS),
         pruner=optuna.pruners.SuccessiveHalvingPruner(min_resource=2, reduction_factor=2),
-        load_if_exists=True,
     )
 
 
-def pruner_for(sweep: SweepFolder, number: int) -> Callable[[int, float], bool]:
-    study = _open(sweep)
-    stored = study.trials[number]
-    trial = optuna.Trial(study, stored._trial_id)
+def _trial(storage: Any, number: int, seed: int = 0) -> Any:
+    """The open trial of this number, which is added if it is the next."""
+    study = _study(storage, seed)
+    if number == len(study.get_trials(deepcopy=False)):
+        return study.ask()
+    study_id = storage.get_study_id_from_name(STUDY)
+    return optuna.Trial(study, storage.get_trial_id_from_study_id_trial_number(study_id, number))
+
+
+def pruner_for(sweep: SweepFolder, number: int) -> Callable[[int, float], bool] | None:
+    storage = _storage(sweep)
+    stored = _study(storage).get_trials(deepcopy=False)[number]
+    if stored.state.is_finished():  # a second try after an accident
+        return None
+    trial = _trial(storage, number)
 
     def is_hopeless(epoch: int, best: float) -> bool:
         if epoch not in stored.intermediate_values:  # a resumed trial may repeat an epoch
@@ -92,45 +107,45 @@ def pruner_for(sweep: SweepFolder, number: int) -> Callable[[int, float], bool]:
 def run_search(sweep: SweepFolder, search: Search, launcher: Launcher, trust_code: bool) -> None:
     """Finish the trials that are open, then draw more until there are enough."""
     assert search.settings.trials
+    storage = _storage(sweep)
+    study = optuna.create_study(
+        study_name=STUDY, storage=storage, direction="maximize", load_if_exists=True
+    )
+    launcher.launch(sweep, sweep.waiting())
     while True:
-        trials = _open(sweep).trials
+        trials = study.get_trials(deepcopy=False)
         numbers = [trial.number for trial in trials if not trial.state.is_finished()]
+        numbers = numbers or list(range(len(trials), search.settings.trials)[: launcher.width])
         if not numbers:
-            numbers = list(range(len(trials), search.settings.trials)[: launcher.width])
-            if not numbers:
-                return
-        ready = [number for number in numbers if _prepare(sweep, search, number)]
+            return
+        new = [number for number in numbers if not sweep.job(number).config_file.is_file()]
+        ready = [number for number in new if _prepare(sweep, search, storage, number)]
         for number in ready:
-            sweep.job(number).read_settings(trust_code)
-        launcher.launch(sweep, [number for number in sweep.waiting() if number in ready])
-        if not all([_tell(sweep, number) for number in numbers]):  # noqa: C419 - tell them all
+            sweep.job(number).read_settings(trust_code)  # a stored search may name code too
+        launcher.launch(sweep, ready)
+        if not all([_tell(study, sweep, number) for number in numbers]):  # noqa: C419 - tell all
             return
 
 
-def _prepare(sweep: SweepFolder, search: Search, number: int) -> bool:
-    """Draw the trial and store its config, unless that was done before a kill."""
-    run = sweep.job(number)
-    if run.config_file.is_file():
-        return True
+def _prepare(sweep: SweepFolder, search: Search, storage: Any, number: int) -> bool:
+    """Draw the trial and store its config. False if its values are refused."""
     # A sampler seeded by the trial's number draws the same after a resume.
-    study = _open(sweep, search.seed + number)
-    trial = (
-        optuna.Trial(study, study.trials[number]._trial_id)
-        if study.trials[number:]
-        else study.ask()
-    )
-    labels: Labels = {k: _draw(trial, k, axis) for k, axis in search.axes.items() if k in GROUPS}
-    template = next(template for template in search.templates if template.labels == labels)
-    labels |= {key: _draw(trial, key, search.axes[key]) for key in template.keys}
+    trial = _trial(storage, number, random.Random(f"{search.seed} {number}").getrandbits(32))
+    swept: Swept = {k: _draw(trial, k, axis) for k, axis in search.axes.items() if k in GROUPS}
+    template = next(template for template in search.templates if template.labels == swept)
+    swept |= {key: _draw(trial, key, search.axes[key]) for key in template.keys}
     plan = sweep.read_plan()
-    plan.jobs[number : number + 1] = [labels]
+    plan.jobs[number : number + 1] = [swept]
     sweep.write_plan(plan)
     try:
-        settings = validate(apply(template.values, labels))
+        settings = validate(apply(template.values, swept))
     except UserError as error:
-        console.print(f"[{number}] {' '.join(words(labels))} is refused: {error}", style="red")
+        console.print(f"[{number}] {' '.join(words(swept))} is refused: {error}", style="red")
         return False
-    run.create(settings, [])
+    # Images added since an earlier trial must not give this one another validation set.
+    earlier = (run for run in map(sweep.job, range(number)) if run.split_file.is_file())
+    alike = (r for r in earlier if r.read_settings(True).data.selection == settings.data.selection)
+    sweep.job(number).create(settings, next((run.read_split() or [] for run in alike), []))
     return True
 
 
@@ -142,14 +157,14 @@ def _draw(trial: Any, key: str, axis: Axis) -> Any:
     return suggest(key, *axis.values, log=axis.log)
 
 
-def _tell(sweep: SweepFolder, number: int) -> bool:
+def _tell(study: Any, sweep: SweepFolder, number: int) -> bool:
     """Give the study a trial's outcome; False if it has none yet."""
-    study, run, states = _open(sweep), sweep.job(number), optuna.trial.TrialState
+    run = sweep.job(number)
     result = run.result if run.started else None
     if run.config_file.is_file() and (not result or result.status in ("running", "interrupted")):
         return False
     if result and result.status == "pruned":
-        study.tell(number, state=states.PRUNED)
+        study.tell(number, state=optuna.trial.TrialState.PRUNED)
     elif result and result.status == "finished" and result.val:
         study.tell(number, result.val[result.metric])
     else:

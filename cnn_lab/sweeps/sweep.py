@@ -56,8 +56,8 @@ def start_sweep(composer: Composer, overrides: Overrides) -> bool:
         sweep, stored = SweepFolder(path), [] if search else jobs
         for number, (_, settings) in enumerate(stored):
             sweep.job(number).create(settings, splits[number])
-        labels = [labels for labels, _ in stored]
-        sweep.write_plan(Plan(jobs=labels, launcher=launcher.settings, search=search))
+        swept = [swept for swept, _ in stored]
+        sweep.write_plan(Plan(jobs=swept, launcher=launcher.settings, search=search))
         count = f"{search.settings.trials} trials" if search else f"{len(jobs)} jobs"
         console.print(f"Checked. Running {count} in {shown(path)}")
         return _finish(sweep, launcher, trust_code=True)
@@ -90,7 +90,7 @@ def resume_sweep(
 
 
 def write_leaderboard(sweep: SweepFolder) -> Leaderboard:
-    board = rank(sweep.labelled_jobs())
+    board = rank(sweep.jobs())
     header, rows = board.cells()
     write_csv(sweep.leaderboard_file, [header, *rows])
     return board
@@ -104,13 +104,11 @@ def _launcher(composer: Composer, overrides: Overrides) -> Launcher:
 
 
 def _folds(job: Planned) -> list[Planned]:
-    labels, settings = job
+    swept, settings = job
     if not settings.data.folds:
         return [job]
     parts = (settings.data.model_copy(update={"fold": fold}) for fold in range(settings.data.folds))
-    return [
-        (labels | {"data.fold": d.fold}, settings.model_copy(update={"data": d})) for d in parts
-    ]
+    return [(swept | {"data.fold": d.fold}, settings.model_copy(update={"data": d})) for d in parts]
 
 
 def _check(jobs: Sequence[Planned], launcher: Launcher, searching: bool) -> list[list[SplitRow]]:
@@ -120,9 +118,9 @@ def _check(jobs: Sequence[Planned], launcher: Launcher, searching: bool) -> list
 
     checked: dict[str, list[SplitRow]] = {}
     splits = []
-    for labels, settings in jobs:
-        key = settings.model_dump_json(include={"data", "model", "loss", "loggers"})
-        with blaming(labels):
+    for swept, settings in jobs:
+        key = settings.model_dump_json(include={"data", "model", "loss", "trainer", "loggers"})
+        with blaming(swept):
             if key not in checked:
                 dataset = Job(settings, in_sweep=True).data.dataset
                 if searching and not dataset.counts["val"]:
@@ -176,7 +174,6 @@ def _finish(sweep: SweepFolder, launcher: Launcher, trust_code: bool) -> bool:
     console.print(f"Sweep folder: {shown(sweep.path)} (leaderboard.csv, report.html)")
     statuses = [member.status for row in board.rows for member in row.members]
     if bad := sum(status not in ("finished", "pruned") for status in statuses):
-        left = set(statuses) & {"waiting", "running", "interrupted"} if search else sweep.waiting()
-        again = f" Try what is left with: {resume}" if left else ""
+        again = f" Try what is left with: {resume}" if sweep.waiting() else ""
         console.print(f"{bad} of {len(statuses)} jobs did not finish.{again}", style="red")
     return not bad

@@ -8,12 +8,11 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import torch
-from lightning_fabric.plugins.environments import (
+from pytorch_lightning.plugins.environments import (
     ClusterEnvironment,
     LightningEnvironment,
     SLURMEnvironment,
 )
-from lightning_fabric.plugins.environments.lightning import find_free_network_port
 
 from cnn_lab.errors import UserError
 from cnn_lab.ranks import launched
@@ -40,7 +39,7 @@ def check(trainer: TrainerSettings) -> None:
         )
 
 
-def environment() -> ClusterEnvironment:
+def plugin() -> ClusterEnvironment:
     if launched() and "RANK" not in os.environ:
         return SLURMEnvironment(auto_requeue=False)
     return LightningEnvironment()
@@ -58,7 +57,7 @@ def processes(trainer: TrainerSettings, folder: Path) -> Iterator[None]:
     before = dict(os.environ)
     os.environ.update(
         MASTER_ADDR="127.0.0.1",
-        MASTER_PORT=str(find_free_network_port()),
+        MASTER_PORT=str(LightningEnvironment().main_port),
         WORLD_SIZE=str(trainer.devices),
         RANK="0",
         LOCAL_RANK="0",

@@ -1,6 +1,7 @@
-"""Hand the rest of a run to Lightning's Trainer."""
+"""Hand the rest of a run to Lightning's Trainer, if it can be trained."""
 
 import math
+from pathlib import Path
 
 import pytorch_lightning as pl
 from pytorch_lightning.strategies import DDPStrategy
@@ -48,7 +49,7 @@ def fit(supervisor: Supervisor) -> Stop | None:
         devices=settings.devices,
         num_nodes=settings.num_nodes,
         strategy=DDPStrategy() if cluster.world_size(settings) > 1 else "auto",
-        plugins=[cluster.environment()],
+        plugins=[cluster.plugin()],
         max_epochs=math.ceil(data.total_steps / data.steps_per_epoch)
         - progress.step // data.steps_per_epoch,
         accumulate_grad_batches=settings.accumulate_grad_batches,
@@ -57,6 +58,8 @@ def fit(supervisor: Supervisor) -> Stop | None:
         callbacks=[supervisor],
         num_sanity_val_steps=0,
         use_distributed_sampler=False,
+        # Under Slurm, Lightning would load any hpc_ckpt_1.ckpt that lies in the working folder.
+        default_root_dir=Path(__file__).parent,
         logger=False,
         enable_checkpointing=False,
         enable_model_summary=False,

@@ -1,0 +1,65 @@
+"""Sentences on what a careful person would check in the data."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+
+import numpy as np
+
+from cnn_lab.console import counted, some
+from cnn_lab.data.cache import Entry
+from cnn_lab.data.dataset import Dataset
+from cnn_lab.data.listing import class_key, usual_spellings
+from cnn_lab.runs import SplitName, SplitRow
+from cnn_lab.settings.data import DataSettings
+
+FEW_TO_VALIDATE = 20
+
+
+def on_split(dataset: Dataset, data: DataSettings) -> Iterator[str]:
+    words: dict[SplitName, str] = {"train": "training", "val": "validation"}
+    for split, word in words.items():
+        absent = [dataset.classes[i] for i in np.flatnonzero(dataset.class_counts(split) == 0)]
+        if absent and dataset.counts[split]:
+            yield f"No {word} image has the label {some(absent)}."
+    if (count := dataset.counts["val"]) < FEW_TO_VALIDATE and (count or data.val_fraction):
+        yield (
+            f"With {counted(count, 'validation image')}, scores say little. "
+            "Add images, or raise data.val_fraction."
+        )
+
+
+def on_spellings(pairs: list[tuple[SplitRow, Entry]], classes: list[str]) -> list[str]:
+    usual = {class_key(name): name for name in classes}
+    written = sorted({name for file, _ in pairs for name in file.labels})
+    merged = [
+        f"{name} as {usual[class_key(name)]}"
+        for name in written
+        if usual_spellings([name]).popitem()[1] != usual[class_key(name)]
+    ]
+    return [f"Letter case is ignored in class names: read {some(merged)}."] if merged else []
+
+
+def on_copies(pairs: list[tuple[SplitRow, Entry]]) -> list[str]:
+    by_digest = defaultdict(list)
+    for file, entry in pairs:
+        by_digest[entry.digest].append(file)
+    copies = sorted(sorted(files) for files in by_digest.values() if len(files) > 1)
+    findings = {
+        "Duplicates: {} with copies, which a drawn split keeps on one side: {}.": copies,
+        "Conflicting labels: {} with copies that are labelled differently: {}.": [
+            files
+            for files in copies
+            if len({frozenset(map(class_key, file.labels)) for file in files}) > 1
+        ],
+        "Leak between your splits: {} with copies in more than one, which inflates scores: {}.": [
+            files for files in copies if len({file.split for file in files}) > 1
+        ],
+    }
+    return [
+        sentence.format(
+            counted(len(groups), "image"),
+            some((some((file.path for file in files), 4, " = ") for files in groups), 3, "; "),
+        )
+        for sentence, groups in findings.items()
+        if groups
+    ]
