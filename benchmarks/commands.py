@@ -55,6 +55,8 @@ def time_sweeps():
     for jobs in (2, 100):
         words = ["-m", "experiment=smoke", "trainer.max_steps=1", f"seed=range({jobs})"]
         show("sweep", f"{jobs} one-step jobs", *CNN_LAB, *words, f"hydra.sweep.dir=sweep{jobs}")
+        search = [*words[:-1], "optimizer.lr=interval(1e-4,1e-2)", f"search.trials={jobs}"]
+        show("sweep", f"{jobs} one-step trials", *CNN_LAB, *search)
         show("sweep", f"report of {jobs}", *CNN_LAB, "report", f"sweep{jobs}")
 
 
@@ -71,11 +73,18 @@ def time_input(name):
     ]
     show(name, "describe, decoding", *CNN_LAB, "describe", *words)
     show(name, "describe", *CNN_LAB, "describe", *words)
+    table = Path(f"{name}.csv")
+    table.write_text("".join(f"{number},{number % classes}\n" for number in range(images)))
+    from_table = ["data=csv", f"data.table={table}", "data.file_column=1"]
+    show(name, "describe a table", *CNN_LAB, "describe", *words, *from_table)
     measure(*CNN_LAB, *words, "trainer.max_steps=1")  # compiles, once for each machine
     show(name, "train an epoch", *CNN_LAB, *words, f"hydra.run.dir={run}")
     show(name, "resume an epoch", *CNN_LAB, "resume", run, "trainer.max_epochs=2")
     show(name, "repeat an epoch", *CNN_LAB, "repeat", run, "trainer.max_epochs=1")
+    sweep = ["-m", *words, "trainer.max_steps=1", "seed=range(6)"]
+    show(name, "6 one-step jobs", *CNN_LAB, *sweep)
     show(name, "eval", *CNN_LAB, "eval", run)
+    show(name, "predict one", *CNN_LAB, "predict", run, f"{name}/0/0.jpg")
     show(name, "predict all", *CNN_LAB, "predict", run, name)
     show(name, "export", *CNN_LAB, "export", run, f"{name}.onnx")
     show(name, "report", *CNN_LAB, "report", run)

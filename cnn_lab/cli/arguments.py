@@ -31,28 +31,6 @@ HOW_TO_TRAIN = (
 )
 
 
-class _Help(argparse.Action):
-    def __call__(self, parser: argparse.ArgumentParser, *_: object) -> None:  # type: ignore[override]
-        from cnn_lab.settings.compose import Composer
-        from cnn_lab.settings.overrides import GROUPS
-
-        composer = Composer()
-        commands = [
-            f"  cnn-lab {f'{n} {words}':28} {text}" for n, (words, text) in SUMMARIES.items()
-        ]
-        lines = (f"  {group + '=':12} {', '.join(composer.options(group))}" for group in GROUPS)
-        groups = [textwrap.fill(line, 79, subsequent_indent=" " * 15) for line in lines]
-        print(
-            parser.format_help(),
-            EXAMPLES,
-            "other commands, each with its own --help:",
-            *commands,
-            sep="\n",
-        )
-        print("\ngroups and their options:", *groups, sep="\n")
-        parser.exit()
-
-
 def parse_arguments(words: list[str]) -> tuple[str, argparse.Namespace]:
     name = words[0] if words and words[0] in SUMMARIES else "train"
     parser = _train_parser() if name == "train" else _command_parser(name)
@@ -71,6 +49,9 @@ def parse_arguments(words: list[str]) -> tuple[str, argparse.Namespace]:
             "-cn", "--config-name", default="config", metavar="NAME", help=argparse.SUPPRESS
         )
     arguments, unknown = parser.parse_known_intermixed_args(words[name != "train" :])
+    if name == "train" and arguments.help:
+        print(_help(parser))
+        parser.exit()
     if unknown:
         remedy = HOW_TO_TRAIN if name == "train" else f"See: cnn-lab {name} --help"
         raise UserError(f"Cannot read {unknown[0]}. {remedy}")
@@ -91,7 +72,7 @@ def _train_parser() -> argparse.ArgumentParser:
         description="Train an image classifier. Each run gets a new folder under outputs/.",
         add_help=False,
     )
-    parser.add_argument("-h", "--help", action=_Help, nargs=0, help="show this help")
+    parser.add_argument("-h", "--help", action="store_true", help="show this help")
     parser.add_argument("-m", "--multirun", action="store_true", help="sweep over KEY=A,B")
     parser.add_argument(
         "-c", "--cfg", choices=["job", "hydra", "all"], help="print the config, and stop"
@@ -99,6 +80,20 @@ def _train_parser() -> argparse.ArgumentParser:
     parser.add_argument("-p", "--package", metavar="KEY", help="with --cfg, print only this part")
     parser.add_argument("--resolve", action="store_true", help=argparse.SUPPRESS)  # always so
     return parser
+
+
+def _help(parser: argparse.ArgumentParser) -> str:
+    from cnn_lab.settings.compose import Composer
+    from cnn_lab.settings.overrides import GROUPS
+
+    composer = Composer()
+    lines = [parser.format_help(), EXAMPLES, "other commands, each with its own --help:"]
+    lines += [f"  cnn-lab {f'{n} {words}':28} {text}" for n, (words, text) in SUMMARIES.items()]
+    lines += ["", "groups and their options:"]
+    for group in GROUPS:
+        line = f"  {group + '=':12} {', '.join(composer.options(group))}"
+        lines.append(textwrap.fill(line, 79, subsequent_indent=" " * 15))
+    return "\n".join(lines)
 
 
 def _command_parser(name: str) -> argparse.ArgumentParser:

@@ -1,14 +1,23 @@
-"""A run's append-only logs: metrics, block measurements, TensorBoard and any further loggers."""
+"""A run's append-only logs: metrics, block measurements, TensorBoard and any further loggers.
+
+Events are written here and now, not on SummaryWriter's thread, so that a checkpoint can note their
+exact length and a full disk raises where it can be reported.
+"""
 
 import os
+import time
 from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
 from pytorch_lightning.loggers import Logger
+from tensorboard.compat.proto.event_pb2 import Event
+from tensorboard.summary.writer.record_writer import RecordWriter
+from torch import Tensor
 
+from cnn_lab.monitor import summaries
+from cnn_lab.monitor.graph import block_graph
 from cnn_lab.monitor.probe import Snapshot
-from cnn_lab.monitor.summaries import Summaries
 from cnn_lab.network import Network
 from cnn_lab.runs import RunFolder
 
@@ -24,9 +33,7 @@ class Journal:
         for name, file in self._files.items():
             file.truncate(min(sizes.get(name, 0), file.tell()))
             file.seek(0, os.SEEK_END)
-        self._metrics, self._blocks, events = self._files.values()
-        self.is_new = events.tell() == 0
-        self.summaries = Summaries(events)
+        self._metrics, self._blocks, self._events = self._files.values()
         self.loggers = loggers
         self.rows, self.measurements = run.read_metrics(), run.read_measurements()
         scores = (
@@ -37,6 +44,17 @@ class Journal:
         self._columns = ["step", "epoch", "learning_rate", "train/loss", *scores]
         if self._metrics.tell() == 0:
             self._metrics.write(",".join(self._columns).encode() + b"\n")
+
+    def begin(self, network: Network, images: Tensor, metric: str) -> None:
+        if self._events.tell() == 0:
+            self._event(file_version="brain.Event:2")
+            self._event(graph_def=block_graph(network).SerializeToString())
+            for summary in summaries.opening(images, metric):
+                self._event(summary=summary)
+
+    def _event(self, **content: Any) -> None:
+        event = Event(wall_time=time.time(), **content)
+        RecordWriter(self._events).write(event.SerializeToString())
 
     def log_metrics(self, step: int, epoch: int, values: dict[str, float]) -> None:
         row = {"step": step, "epoch": epoch} | {k: float(f"{v:.6g}") for k, v in values.items()}
@@ -50,21 +68,22 @@ class Journal:
         measurement = snapshot.measurement
         self.measurements.append(measurement)
         self._blocks.write(measurement.model_dump_json().encode() + b"\n")
-        self.summaries.blocks(snapshot, network)
+        self._event(step=measurement.step, summary=summaries.blocks(snapshot, network))
         sparsity = {
             f"{name}/sparsity": block.sparsity for name, block in measurement.blocks.items()
         }
         self.log_scalars(measurement.step, sparsity)
 
     def log_scalars(self, step: int, values: dict[str, float]) -> None:
-        self.summaries.scalars(step, values)
+        self._event(step=step, summary=summaries.scalars(values))
         for file in self._files.values():
             file.flush()
         for logger in self.loggers:
             logger.log_metrics(values, step)
 
     def end(self, step: int, settings: dict[str, Any], scores: dict[str, float]) -> None:
-        self.summaries.hyper_parameters(settings, scores)
+        for summary in summaries.hyper_parameters(settings, scores):
+            self._event(summary=summary)
         for logger in self.loggers:
             logger.log_hyperparams(settings)
         self.log_scalars(step, scores)

@@ -1,66 +1,43 @@
-"""TensorBoard's event file.
-
-It is written here and now, not on SummaryWriter's thread, so that a checkpoint can note its
-exact length and a full disk raises where it can be reported.
-"""
+"""TensorBoard's summaries."""
 
 import io
-import time
-from typing import Any, BinaryIO
+from typing import Any
 
 import numpy as np
 from PIL import Image
-from tensorboard.compat.proto.event_pb2 import Event
 from tensorboard.compat.proto.summary_pb2 import Summary
-from tensorboard.summary.writer.record_writer import RecordWriter
 from torch import Tensor
 from torch.utils.tensorboard import summary
 
 from cnn_lab.monitor import pictures
-from cnn_lab.monitor.graph import block_graph
 from cnn_lab.monitor.probe import Snapshot
 from cnn_lab.network import Network
 
 BUCKETS = 30
 
 
-class Summaries:
-    def __init__(self, file: BinaryIO) -> None:
-        self._records = RecordWriter(file)
+def opening(images: Tensor, metric: str) -> list[Summary]:
+    charts = {name: ["Multiline", [f"train/{name}", f"val/{name}"]] for name in ("loss", metric)}
+    layout = summary.custom_scalars({"Training and validation": charts})
+    return [layout, Summary(value=[_image("input", pictures.input_sheet(images))])]
 
-    def _write(self, step: int = 0, **content: Any) -> None:
-        self._records.write(Event(wall_time=time.time(), step=step, **content).SerializeToString())
 
-    def begin(self, network: Network, images: Tensor, metric: str) -> None:
-        self._write(file_version="brain.Event:2")
-        self._write(graph_def=block_graph(network).SerializeToString())
-        charts = {
-            name: ["Multiline", [f"train/{name}", f"val/{name}"]] for name in ("loss", metric)
-        }
-        self._write(summary=summary.custom_scalars({"Training and validation": charts}))
-        self._write(summary=Summary(value=[_image("input", pictures.input_sheet(images))]))
+def scalars(values: dict[str, float]) -> Summary:
+    return Summary(value=[Summary.Value(tag=tag, simple_value=v) for tag, v in values.items()])
 
-    def scalars(self, step: int, values: dict[str, float]) -> None:
-        entries = [Summary.Value(tag=tag, simple_value=value) for tag, value in values.items()]
-        self._write(step, summary=Summary(value=entries))
 
-    def blocks(self, snapshot: Snapshot, network: Network) -> None:
-        entries = [
-            _histogram(tag, values) for tag, values in snapshot.values.items() if len(values)
-        ]
-        for name, block in network.leaves().items():
-            if kernels := pictures.kernel_sheet(block):
-                features = pictures.feature_sheet(snapshot.first_outputs[name])
-                entries += [
-                    _image(f"{name}/kernels", kernels),
-                    _image(f"{name}/feature_maps", features),
-                ]
-        self._write(snapshot.measurement.step, summary=Summary(value=entries))
+def blocks(snapshot: Snapshot, network: Network) -> Summary:
+    entries = [_histogram(tag, values) for tag, values in snapshot.values.items() if len(values)]
+    for name, block in network.leaves().items():
+        if kernels := pictures.kernel_sheet(block):
+            maps = pictures.feature_sheet(snapshot.first_outputs[name])
+            entries += [_image(f"{name}/kernels", kernels), _image(f"{name}/feature_maps", maps)]
+    return Summary(value=entries)
 
-    def hyper_parameters(self, settings: dict[str, Any], scores: dict[str, float]) -> None:
-        cells = {k: v if isinstance(v, int | float | str) else str(v) for k, v in settings.items()}
-        for part in summary.hparams(cells, scores):
-            self._write(summary=part)
+
+def hyper_parameters(settings: dict[str, Any], scores: dict[str, float]) -> list[Summary]:
+    cells = {k: v if isinstance(v, int | float | str) else str(v) for k, v in settings.items()}
+    return list(summary.hparams(cells, scores))
 
 
 def _histogram(tag: str, values: np.ndarray) -> Summary.Value:

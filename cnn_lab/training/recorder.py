@@ -39,8 +39,7 @@ class Recorder:
         self._images = data.sample(probe.probe_size(classifier.network.image_size))
         self._started = time.perf_counter() - progress.seconds
         self._announced: set[tuple[str, str | None]] = set()
-        if self.journal.is_new:
-            self.journal.summaries.begin(classifier.network, self._images, classifier.metric)
+        self.journal.begin(classifier.network, self._images, classifier.metric)
 
     def say(self, line: str, style: str | None = None) -> None:
         console.print(self.prefix + line, style=style)
