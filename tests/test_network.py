@@ -119,3 +119,24 @@ def test_nesting_and_activations_have_limits():
     wide = model({"type": "conv", "channels": 4096}, {"type": "global_pool"}, image_size=512)
     with pytest.raises(UserError, match=r"data\.batch_size"):
         Network(wide, 2).check_memory(batch_size=10_000)
+
+
+@pytest.mark.parametrize("shape", [(7, 19, 19), (2501,)])
+@pytest.mark.parametrize("rate", [0, 0.01, 0.5, 0.9, 0.9999999])
+def test_dropout_drops_its_share_independently_and_keeps_the_mean(shape, rate):
+    dropout, ones = single({"type": "dropout", "rate": rate}, shape), torch.ones(101, *shape)
+    torch.manual_seed(0)
+    out = dropout(ones)
+    dropped = (out == 0).movedim(1, -1).flatten().float()
+    assert dropped.mean() == pytest.approx(rate, abs=0.004)
+    for gap in (1, 2, 3, 4):  # neighbours come from one random number
+        assert (dropped[gap:] * dropped[:-gap]).mean() == pytest.approx(rate**2, abs=0.005)
+    assert out.max() == pytest.approx(min(1 / (1 - rate), 2**16), rel=1e-3)
+    torch.manual_seed(0)
+    assert torch.equal(dropout(ones), out) and torch.equal(dropout.eval()(ones), ones)
+
+
+def test_global_pooling_keeps_gradients_channels_last():
+    x = torch.ones(2, 3, 4, 4).to(memory_format=torch.channels_last).requires_grad_()
+    [gradient] = torch.autograd.grad(single({"type": "global_pool"}, (3, 4, 4))(x).sum(), x)
+    assert gradient.is_contiguous(memory_format=torch.channels_last)

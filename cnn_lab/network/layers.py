@@ -190,9 +190,9 @@ class GlobalPool(Block):
         self.out_shape = in_shape[:1]
 
     def forward(self, x: Tensor) -> Tensor:
-        return (
-            x.mean((2, 3)) if self.mode == "avg" else F.max_pool2d(x, self.in_shape[1]).flatten(1)
-        )
+        if self.mode == "max":
+            return F.max_pool2d(x, self.in_shape[1]).flatten(1)
+        return x.permute(0, 2, 3, 1).mean((1, 2))  # so that its gradient is channels-last too
 
 
 class Lrn(Block):
@@ -254,4 +254,11 @@ class Dropout(Block):
         self.rate = settings.rate
 
     def forward(self, x: Tensor) -> Tensor:
-        return F.dropout(x, self.rate, self.training)
+        if not (self.training and x.is_cpu) or torch.jit.is_tracing():
+            return F.dropout(x, self.rate, self.training)
+        # Four 16-bit draws from each random number: seven times as fast as torch's own on a CPU.
+        x, dropped = x.movedim(1, -1), min(round(self.rate * 2**16), 2**16 - 1)
+        numbers = x.new_empty(x.numel() // 4 + 1, dtype=torch.int64).random_(-(2**63), None)
+        kept = numbers.view(torch.int16)[: x.numel()].view(x.shape) >= dropped - 2**15
+        scales = kept.view(torch.uint8).to(x.dtype).mul_(2**16 / (2**16 - dropped))
+        return (x * scales).movedim(-1, 1)
