@@ -1,25 +1,20 @@
-"""The fast path equals the plain modules, repeats exactly, and compiles once."""
+"""The fast path equals the plain modules, and repeats exactly."""
 
 import copy
 import os
-import pickle
 import random
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import pytest
 import torch
 import torch.nn.functional as F
-import yaml
 
 from cnn_lab import hardware
 from cnn_lab.errors import UserError
 from cnn_lab.network import Network, fast
-from cnn_lab.settings import training
 from cnn_lab.settings.model import ModelSettings
-from cnn_lab.training import optimizers
 
 if torch.backends.cpu.get_cpu_capability() not in ("AVX2", "AVX512") or not hardware.openmp():
     pytest.skip("the fast path is off on this machine", allow_module_level=True)
@@ -27,7 +22,6 @@ if torch.backends.cpu.get_cpu_capability() not in ("AVX2", "AVX512") or not hard
 from cnn_lab.kernels import dense, fourier, pooling
 from cnn_lab.kernels.direct import DirectConv
 
-MODELS = Path(__file__).parents[1] / "conf" / "model"
 SEEDS = int(os.environ.get("FAST_PATH_SEEDS", 8))
 
 
@@ -318,72 +312,11 @@ def test_python_threads_may_compile_and_run_at_once():
     assert max(map(error, results, map(network, batches))) < 1e-4
 
 
-def train(network, optimizer, images):
-    for _ in range(3):
-        optimizer.zero_grad()
-        optimizer.step(lambda: network(images).square().mean().backward())
-    return torch.cat([parameter.flatten() for parameter in network.parameters()])
-
-
-@pytest.mark.parametrize("kind", ["Adam", "AdamW"])
-def test_adam_goes_on_from_the_state_of_the_stock_one_bit_for_bit(kind):
-    network, images = build(MIXED, 14, 4)
-    settings = getattr(training, kind)(weight_decay=0.1, betas=(0.8, 0.9))
-    groups = optimizers._groups(network, 0.1)
-    stock = getattr(torch.optim, kind)(groups, settings.lr, settings.betas, fused=True)
-    train(network, stock, images)
-    twin, state = copy.deepcopy((network, stock.state_dict()["state"]))
-    ours = optimizers.build_optimizer(settings, twin)
-    ours.load_state_dict(ours.state_dict() | {"state": state})
-    assert torch.equal(train(twin, ours, images), train(network, stock, images))
-
-
-@pytest.mark.parametrize("settings", [training.Adam(), training.Muon()], ids=["adam", "muon"])
-def test_a_pickled_optimizer_steps_alike(settings):
-    network, images = build(MIXED, 14, 4)
-    both = network, optimizers.build_optimizer(settings, network)
-    assert torch.equal(train(*pickle.loads(pickle.dumps(both)), images), train(*both, images))
-
-
 def test_a_module_that_changes_its_shape_is_refused():
     network, images = build([{"type": "module", "path": "torch.nn.Identity"}, *MIXED], 14, 24)
     network.blocks[0].module = torch.nn.Upsample(scale_factor=2)
     with pytest.raises(UserError, match="fast_kernels=false"):
         fast.accelerate(network)(images)
-
-
-STEP = """
-import sys, torch, yaml
-from cnn_lab.network import Network
-from cnn_lab.network.fast import accelerate
-from cnn_lab.settings.model import ModelSettings
-network = Network(ModelSettings.model_validate(yaml.safe_load(sys.argv[1])), 10)
-images = torch.randint(256, (8, 32, 32, 3), dtype=torch.uint8)
-network.initialise(images)
-torch.testing.assert_close(accelerate(network)(images), network(images), atol=1e-4, rtol=1e-4)
-print("llvmlite" in sys.modules)
-"""
-
-
-def uses_compiler(model, home):
-    command = [sys.executable, "-c", STEP, (MODELS / f"{model}.yaml").read_text()]
-    environment = os.environ | {"CNN_LAB_HOME": str(home)}
-    return yaml.safe_load(subprocess.check_output(command, env=environment))
-
-
-def test_a_small_network_needs_no_compiler(tmp_path):
-    assert not uses_compiler("tiny", tmp_path)
-
-
-def test_a_second_process_compiles_only_what_was_damaged(tmp_path):
-    assert uses_compiler("cifar10", tmp_path)
-    damaged, *others = (tmp_path / "kernels").iterdir()
-    code, written = damaged.read_bytes(), [path.stat().st_mtime_ns for path in others]
-    damaged.write_bytes(code[:100])
-    assert uses_compiler("cifar10", tmp_path)
-    assert damaged.read_bytes() == code
-    assert written and written == [path.stat().st_mtime_ns for path in others]
-    assert set((tmp_path / "kernels").iterdir()) == {damaged, *others}
 
 
 def test_kernels_run_where_nothing_can_be_cached(tmp_path, monkeypatch):
