@@ -267,7 +267,10 @@ def test_tracing_and_exporting_see_the_plain_modules():
     network, images = build(MIXED, 14, 8)
     holder = torch.nn.ModuleList([network.eval()])
     holder.forward = fast.accelerate(network)
-    for traced in torch.jit.trace(holder, images), torch.export.export(holder, (images,)).module():
+    copies = [torch.export.export(holder, (images,)).module()]
+    if hasattr(torch.jit, "trace"):  # torch 2.16 has none
+        copies.append(torch.jit.trace(holder, images))
+    for traced in copies:
         torch.testing.assert_close(traced(255 - images), network(255 - images))
 
 

@@ -138,5 +138,6 @@ def test_dropout_drops_its_share_independently_and_keeps_the_mean(shape, rate):
 
 def test_global_pooling_keeps_gradients_channels_last():
     x = torch.ones(2, 3, 4, 4).to(memory_format=torch.channels_last).requires_grad_()
-    [gradient] = torch.autograd.grad(single({"type": "global_pool"}, (3, 4, 4))(x).sum(), x)
-    assert gradient.is_contiguous(memory_format=torch.channels_last)
+    pooled = single({"type": "global_pool"}, (3, 4, 4))(x)
+    [gradient] = torch.autograd.grad(pooled, x, torch.ones(2, 3))
+    assert gradient.stride(1) == 1

@@ -149,7 +149,9 @@ def test_scores_per_class_agree_with_scikit_learn(request, name):
     breakdown = Breakdown(model, dataset, "val", logits)
     truth = dataset.labels[dataset.splits["val"]]
     said = (logits > 0 if model.multi_label else logits.argmax(1)).numpy()
-    *expected, support = metrics.precision_recall_fscore_support(truth, said, zero_division=0)
+    *expected, support = metrics.precision_recall_fscore_support(
+        truth, said, average=None, zero_division=0
+    )
     rows = breakdown.class_rows()
     found = [[score or 0 for score in row.scores] for row in rows]
     np.testing.assert_allclose(found, 100 * np.array(expected).T)
