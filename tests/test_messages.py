@@ -64,7 +64,12 @@ def test_a_slip_on_the_command_line_gets_its_remedy(words, remedy):
         ("experiment", "defaults: [model: tiny]", "- override /model"),
         ("experiment", "defaults: [override model: tiny]", "- override /model"),
         ("experiment", "defaults: [override /model: tiny]\nmodel: {blocks: {conv1: {}}}", "edits"),
+        ("experiment", "optimizer:\n  lr:0.1", "an ordinary space"),
+        ("experiment", "optimizer:\n  lr=0.1", "an ordinary space"),
         ("model", "model: {blocks: [{type: dense}]}", "Remove that line"),
+        ("model", "blocks: {out: {type: dense}}", "Write each block as `- "),
+        ("model", "blocks: [{name: last one, type: dense}]", "only letters, digits"),
+        ("model", "blocks: []", "it should have at least 1 item"),
     ],
 )
 def test_a_slip_in_a_file_gets_its_remedy(group, text, remedy):

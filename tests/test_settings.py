@@ -128,8 +128,9 @@ def test_files_work_as_editors_save_them(save, encoding):
     assert (settings.optimizer.lr, settings.model.blocks[0].kernel) == (3e-4, 5)
 
 
-def test_a_users_file_wins_over_a_built_in():
-    write("model/cifar10.yaml", MODEL)
+@pytest.mark.parametrize("suffix", ["yaml", "yml", "YAML"])
+def test_a_users_file_wins_over_a_built_in(suffix):
+    write(f"model/cifar10.{suffix}", MODEL)
     assert configure(config_dir="mine").model.image_size == 16
 
 

@@ -132,10 +132,13 @@ class Composer:
         values = _plain(config)
         for group in GROUPS:
             if isinstance(option := values.get(group), str):
-                raise UserError(
-                    f"A file says `{group}: {option}`. To choose that option, write "
-                    f"`- override /{group}: {option}` under `defaults:`."
+                remedy = (
+                    "Follow each key with a colon and an ordinary space, as in `lr: 0.1`."
+                    if ":" in option or "=" in option
+                    else f"To choose that option, write `- override /{group}: {option}` under "
+                    "`defaults:`."
                 )
+                raise UserError(f"A file says `{group}: {option}`. {remedy}")
         if config.hydra.runtime.choices.get("model") or "blocks" in (values.get("model") or {}):
             return config
         is_cifar = (values.get("data") or {}).get("type") == "cifar10"

@@ -17,6 +17,7 @@ from omegaconf.errors import OmegaConfBaseException
 from cnn_lab.errors import UserError, missing_extra
 
 MAX_FILE_BYTES = 1_000_000
+SUFFIXES = (".yaml", ".yml", ".YAML", ".YML")
 _PACKAGE = Path(__file__).parent.parent
 # A wheel carries conf/ inside the package; a checkout keeps it beside.
 BUILT_IN = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent / "conf"
@@ -31,14 +32,15 @@ class YamlSource(FileConfigSource):
 
     def _find(self, config_path: str) -> Path | None:
         stem = Path(self.path, re.sub(r"\.ya?ml$", "", config_path))
-        files = (stem.with_name(stem.name + suffix) for suffix in (".yaml", ".yml"))
+        files = (stem.with_name(stem.name + suffix) for suffix in SUFFIXES)
         return next((file for file in files if file.is_file()), None)
 
     def is_config(self, config_path: str) -> bool:
         return self._find(config_path) is not None
 
     def list(self, config_path: str, results_filter: ObjectType | None) -> list[str]:
-        return sorted({file.stem for file in Path(self.path, config_path).glob("*.y*ml")})
+        files = Path(self.path, config_path).glob("*")
+        return sorted({file.stem for file in files if file.suffix in SUFFIXES})
 
     def load_config(self, config_path: str) -> ConfigResult:
         file = self._find(config_path)

@@ -1,5 +1,6 @@
 """One validation turns plain values into typed settings, or into a message that names the key."""
 
+import re
 import typing
 from typing import Any
 
@@ -110,13 +111,15 @@ def _explain(errors: list[ErrorDetails], values: dict[str, Any]) -> UserError:
             return UserError(f"{key}: unknown type {tag}. {remedy}")
         case "literal_error" if error["input"] == "softmax" and key.endswith(".activation"):
             return UserError(f"{key}: the loss applies the softmax, so leave it out.")
+        case "string_pattern_mismatch" if key.endswith(".name"):
+            return UserError(f"{key}: a name may hold only letters, digits, _ and -. Rename it.")
+        case "list_type" if key.endswith(".blocks"):
+            return UserError(f"{key} is a list. Write each block as `- {{name: a, type: conv}}`.")
         case "union_tag_not_found":
             return UserError(f"{key}.type is missing. Name the kind of {key} in its YAML file.")
         case "model_type" | "model_attributes_type":
             return UserError(f"{key} holds several settings. Set one, as in {key}.KEY=VALUE.")
     # A value that fits no member of a union has one error for each.
     wishes = [e["msg"] for e in errors if _locate(e["loc"], values)[0] == key]
-    wishes = [
-        w.removeprefix("Input ").removeprefix("Value error, ").split(", un")[0] for w in wishes
-    ]
+    wishes = [re.sub(r"^\w+ (?=should)|^Value error, |, un.*", "", wish) for wish in wishes]
     return UserError(f"{key}={error['input']!r}: it {', or '.join(dict.fromkeys(wishes))}.")
