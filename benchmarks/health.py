@@ -15,6 +15,7 @@ from cnn_lab import process
 
 DATA = {
     "cifar10": "data=cifar10 trainer.max_steps=450",
+    "cifar10, whole": "data=cifar10",
     "photos": "data=folder data.root={photos} trainer.max_epochs=10",
     "demo": "data=demo model=tiny trainer.max_epochs=8",
 }
@@ -37,6 +38,7 @@ RUNS = [
     ("demo", "optimizer.lr=1e-4", None),
     ("demo", "data.multi_label=true loss=sigmoid", None),
     ("photos", "", ("overfitting", None)),
+    ("cifar10, whole", "", ("overfitting", None)),
     ("cifar10", "optimizer.lr=0.1", ("dead_units", "local4")),
     ("cifar10", "model=tiny optimizer.weight_decay=1", ("vanishing_weights", "local3")),
     ("cifar10", "model=tiny optimizer=sgd optimizer.lr=1e8", ("diverged", "local3")),

@@ -2,6 +2,8 @@ import pytest
 from running import SMOKE
 
 import cnn_lab
+from cnn_lab.monitor.health import Evidence, diagnose
+from cnn_lab.runs import Measurement
 
 LONG = [*SMOKE, "data.images=1100", "trainer.max_steps=480", "trainer.precision=fp32"]
 SIGMOIDS = (
@@ -54,3 +56,29 @@ def test_overfitting_is_a_warning():
     ).result.health
     assert (health.verdict, [f.kind for f in health.findings]) == ("warning", ["overfitting"])
     assert "100% in training" in health.findings[0].evidence
+    assert health.findings[0].fix == "augment=flip_shift trainer.max_epochs=90"
+
+
+@pytest.mark.parametrize(
+    ("train", "last_loss", "val_images", "verdict"),
+    [
+        (93, 1.2, 5000, "warning"),
+        (93, 0.9, 5000, "healthy"),  # the loss has hardly risen
+        (83, 1.2, 5000, "healthy"),  # training hardly leads
+        (93, 1.2, 50, "healthy"),  # on so few images, that lead may be chance
+    ],
+)
+def test_overfitting_needs_a_risen_loss_and_a_clear_lead(train, last_loss, val_images, verdict):
+    scores = {"train/accuracy": train, "val/accuracy": 73}
+    rows = [
+        {"step": 700 * epoch, "epoch": epoch, "val/loss": loss, **scores}
+        for epoch, loss in enumerate([1.1, 0.8, last_loss], 1)
+    ]
+    evidence = Evidence(
+        cnn_lab.configure(),
+        dict.fromkeys(scores, 10),
+        {"train": 45000, "val": val_images},
+        rows,
+        [Measurement(step=2100, blocks={})],
+    )
+    assert diagnose(evidence, diverged=False).verdict == verdict

@@ -24,7 +24,7 @@ WEIGHT_SHRINKAGE = 0.05  # of the starting size
 WEIGHT_SHRINKAGE_WHEN_STUCK = 0.3
 TINY_WEIGHTS = 1e-4
 TINY_GRADIENTS = 1e-7
-OVERFIT_GAP = 30  # points of accuracy
+OVERFIT_GAP = 15  # points of accuracy, beyond chance
 OVERFIT_RISE = 1.2  # of the validation loss over its lowest
 
 
@@ -254,7 +254,8 @@ def _overfitting(evidence: Evidence) -> Iterator[Finding]:
         return
     if "train/accuracy" in scores:
         train, val = scores["train/accuracy"], scores["val/accuracy"]
-        if train - val < OVERFIT_GAP:
+        chance = 100 / math.sqrt(evidence.counts["val"])  # two standard errors, at most
+        if train - val < OVERFIT_GAP + chance:
             return
         gap = f"Accuracy is {train:.0f}% in training and {val:.0f}% in validation"
     else:
@@ -263,11 +264,18 @@ def _overfitting(evidence: Evidence) -> Iterator[Finding]:
             return
         gap = f"The training loss is {train:.2g}"
     # Harder examples pay off only over more epochs.
-    harder = "augment=strong" if evidence.settings.augment.crop == 1 else "augment.mixup=0.4"
     yield Finding(
         kind="overfitting",
         block=None,
         evidence=f"{gap}; the validation loss rose from {min(losses):.2f} to {losses[-1]:.2f}.",
-        fix=f"{harder} trainer.max_epochs={3 * len(losses)}",
+        fix=f"{_harder_examples(evidence.settings)} trainer.max_epochs={3 * len(losses)}",
         serious=False,
     )
+
+
+def _harder_examples(settings: Settings) -> str:
+    if settings.augment.crop < 1:
+        return "augment.mixup=0.4"
+    # Strong crops leave too little of a small image.
+    gentle = settings.model.image_size <= 32 and not settings.augment.shift
+    return "augment=flip_shift" if gentle else "augment=strong"
