@@ -114,7 +114,7 @@ def _explain(errors: list[ErrorDetails], values: dict[str, Any]) -> UserError:
         case "string_pattern_mismatch" if key.endswith(".name"):
             return UserError(f"{key}: a name may hold only letters, digits, _ and -. Rename it.")
         case "list_type" if key.endswith(".blocks"):
-            return UserError(f"{key} is a list. Write each block as `- {{name: a, type: conv}}`.")
+            return UserError(f"{key} must be a list. Write each block as `- {{type: conv}}`.")
         case "union_tag_not_found":
             return UserError(f"{key}.type is missing. Name the kind of {key} in its YAML file.")
         case "model_type" | "model_attributes_type":
