@@ -31,7 +31,8 @@ class YamlSource(FileConfigSource):
         return "cnnlab"
 
     def _find(self, config_path: str) -> Path | None:
-        stem = Path(self.path, re.sub(r"\.ya?ml$", "", config_path))
+        path = Path(self.path, config_path)
+        stem = path.with_suffix("") if path.suffix in SUFFIXES else path
         files = (stem.with_name(stem.name + suffix) for suffix in SUFFIXES)
         return next((file for file in files if file.is_file()), None)
 
