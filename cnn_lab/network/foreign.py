@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.utils.flop_counter import FlopCounterMode
 
 from cnn_lab.errors import import_extra, suggest
+from cnn_lab.network.convolution import make_safe
 from cnn_lab.network.layers import Block, Shape
 from cnn_lab.settings import blocks as spec
 
@@ -17,6 +18,7 @@ class Foreign(Block):
     def adopt(self, module: nn.Module) -> None:
         """Learn the output's shape and the arithmetic by running the module once."""
         self.module = module
+        make_safe(module)
         try:
             with torch.no_grad(), FlopCounterMode(display=False) as counter:
                 self.out_shape = tuple(module.eval()(torch.zeros(1, *self.in_shape)).shape[1:])

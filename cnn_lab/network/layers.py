@@ -12,6 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from cnn_lab.errors import UserError
+from cnn_lab.network.convolution import conv2d
 from cnn_lab.settings import blocks as spec
 
 Shape = tuple[int, ...]
@@ -143,7 +144,8 @@ class Conv(Layer):
     def convolve(self, x: Tensor) -> Tensor:
         if self.after > self.before:
             x = F.pad(x, (0, 1, 0, 1))
-        return F.conv2d(x, self.weight, self.bias, self.stride, self.before, groups=self.groups)
+        stride, padding = (self.stride,) * 2, (self.before,) * 2
+        return conv2d(x, self.weight, self.bias, stride, padding, self.groups)
 
     def forward(self, x: Tensor) -> Tensor:
         return self.finish(self.convolve(x))
