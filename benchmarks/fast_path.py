@@ -16,12 +16,12 @@ import torch
 import torch.nn.functional as F
 import yaml
 
-from cnn_lab import process
-from cnn_lab.hardware import available_cores, cpu_name, native_bf16
+from cnn_lab.fast.accelerate import accelerate
 from cnn_lab.network import Network
-from cnn_lab.network.fast import accelerate
 from cnn_lab.settings.model import ModelSettings, named
 from cnn_lab.settings.training import Adam
+from cnn_lab.system import process
+from cnn_lab.system.hardware import available_cores, cpu_name, native_bf16
 from cnn_lab.training.optimizers import build_optimizer
 
 POOL, GLOBAL, LOGITS = {"type": "max_pool"}, {"type": "global_pool"}, {"type": "dense"}
@@ -78,10 +78,11 @@ def milliseconds(*functions, seconds=0.5):
 
 def compare(model, batch, bf16):
     network = Network(ModelSettings.model_validate(model), classes=10)
-    images = torch.randint(256, (batch, *[network.image_size] * 2, 3), dtype=torch.uint8)
+    images = torch.randint(256, (batch, *network.image_size.shape), dtype=torch.uint8)
     labels = torch.randint(10, (batch,))
     network.initialise(images)
-    adam = build_optimizer(Adam(lr=1e-4), network)
+    fast = accelerate(network)
+    adam = build_optimizer(Adam(lr=1e-4), network, fast)
 
     def step(forward):
         adam.zero_grad()
@@ -90,7 +91,7 @@ def compare(model, batch, bf16):
         loss.backward()
         adam.step()
 
-    paths = network, accelerate(network)
+    paths = network, fast.forward
     off, on = milliseconds(*(partial(step, path) for path in paths))
     network.eval()
     with torch.inference_mode():
@@ -99,7 +100,7 @@ def compare(model, batch, bf16):
 
 
 def main(precision=None, *parts):
-    process.own()
+    process.allow_tuning()
     with process.importing_torch():
         torch.set_num_threads(available_cores())
     precision = precision or ("bf16" if native_bf16() else "fp32")

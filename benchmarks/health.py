@@ -11,7 +11,7 @@ import tempfile
 from pathlib import Path
 
 import cnn_lab
-from cnn_lab import process
+from cnn_lab.system import process
 
 DATA = {
     "cifar10": "data=cifar10 trainer.max_steps=450",
@@ -62,7 +62,7 @@ def train(words):
 
 
 def main(photos, only=""):
-    process.own()
+    process.allow_tuning()
     wrong = 0
     for data, overrides, expected in RUNS:
         if only not in f"{data} {overrides}":

@@ -13,7 +13,7 @@ from PIL import Image
 from torch.utils.data import DataLoader
 from torchvision import transforms
 
-from cnn_lab.runs import RunFolder
+from cnn_lab.runs.folder import RunFolder
 
 
 class Photos:

@@ -71,7 +71,7 @@ def labeller(contender, run):
         network = Photo128(len(classes)).eval()
     else:
         from cnn_lab.network import Network
-        from cnn_lab.runs import RunFolder
+        from cnn_lab.runs.folder import RunFolder
 
         network = Network(RunFolder(run).read_settings().model, len(classes)).eval()
     stored = torch.load(run / "checkpoints/best.ckpt", weights_only=True)["state_dict"]

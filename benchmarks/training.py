@@ -14,8 +14,8 @@ from measuring import CNN_LAB, measure
 
 import cnn_lab
 from cnn_lab.data.sources import load_dataset
-from cnn_lab.hardware import available_cores, cpu_name, native_bf16
-from cnn_lab.runs import RunFolder
+from cnn_lab.runs.folder import RunFolder
+from cnn_lab.system.hardware import available_cores, cpu_name, native_bf16
 
 HERE = Path(__file__).parent
 CASES = {
@@ -26,7 +26,7 @@ CASES = {
 
 def save_data(words, file):
     settings = cnn_lab.configure(*words)
-    dataset = load_dataset(settings.data, settings.model.image_size)
+    dataset = load_dataset(settings.data, settings.model.size)
     parts = {"images": dataset.pixels, "labels": dataset.labels}
     splits = {split: dataset.splits[split] for split in ("train", "val")}
     np.savez(file, **{f"{s}_{p}": parts[p][rows] for s, rows in splits.items() for p in parts})

@@ -5,14 +5,18 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from cnn_lab.api import configure, load, train
-    from cnn_lab.data.module import ImageData
-    from cnn_lab.errors import UserError
+    from cnn_lab.data.batches import ImageData
+    from cnn_lab.system.errors import UserError
     from cnn_lab.training.module import Classifier
 
 __all__ = ["Classifier", "ImageData", "UserError", "configure", "load", "train"]
 
 # Imported on first use, so that `--help` does not wait for torch.
-_HOMES = {"Classifier": "training.module", "ImageData": "data.module", "UserError": "errors"}
+_HOMES = {
+    "Classifier": "training.module",
+    "ImageData": "data.batches",
+    "UserError": "system.errors",
+}
 
 
 def __getattr__(name: str) -> Any:

@@ -4,13 +4,13 @@ import os
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from cnn_lab import claims
-from cnn_lab.errors import UserError
-from cnn_lab.process import importing_torch
-from cnn_lab.runs import RunFolder
+from cnn_lab.runs import claims
+from cnn_lab.runs.folder import RunFolder
 from cnn_lab.settings import Settings
 from cnn_lab.settings.compose import Composer
 from cnn_lab.settings.overrides import Overrides, parse
+from cnn_lab.system.errors import UserError
+from cnn_lab.system.process import importing_torch
 
 if TYPE_CHECKING:
     from cnn_lab.inference.model import Model
@@ -39,8 +39,9 @@ def start_run(settings: Settings, overrides: Overrides, composer: Composer) -> R
     folder = composer.folder("hydra.run.dir", overrides, settings)
     claims.refuse_used(folder)
     with importing_torch():
-        from cnn_lab.job import Job
-    return Job(settings).settle().start(folder)
+        from cnn_lab.training.plan import make_plan
+        from cnn_lab.training.run import train_new
+    return train_new(make_plan(settings), folder)
 
 
 def load(run: str | os.PathLike[str], trust_code: bool = False) -> "Model":

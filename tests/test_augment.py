@@ -3,8 +3,7 @@ import pytest
 import torch
 from torch.nn import functional
 
-from cnn_lab.data import pixel_loops
-from cnn_lab.data.augment import augment
+from cnn_lab.data.augment import CUTOUT_GREY, Draws, _positions, augment, draw
 from cnn_lab.settings.augment import AugmentSettings
 
 ALL = {"flip": True, "shift": 3, "crop": 0.4, "colour": 0.3, "cutout": 0.3, "mixup": 1, "cutmix": 1}
@@ -18,7 +17,9 @@ def run(images, labels=None, seed=0, epoch=0, **settings):
     rows = np.arange(len(images))
     given = torch.tensor(images), torch.tensor(rows if labels is None else labels)
     rng = np.random.default_rng(seed)
-    result = augment(*given, AugmentSettings(**settings), len(images), rng, epoch)
+    result = augment(
+        *given, draw(images, rows, AugmentSettings(**settings), rng, epoch), len(images)
+    )
     np.testing.assert_array_equal(given[0], images)
     assert result[0].dtype == torch.uint8 and result[0].shape == images.shape
     return result[0].numpy(), result[1].numpy()
@@ -62,14 +63,14 @@ def test_shifts_are_windows_of_the_reflected_image(side, shift):
 def test_resampling_agrees_with_torch(side):
     images, rng = noise(8, side), np.random.default_rng(0)
     windows = np.stack([rng.uniform(-3, side, (8, 2)), rng.uniform(-1, 1, (8, 2))], 2)
-    result = pixel_loops.transform(
-        images.reshape(8, side, -1), windows, np.empty((0, 3), "f"), np.zeros((8, 4), np.int64)
-    )
+    ys, xs = (_positions(*windows[:, axis].T, side) for axis in (0, 1))
+    draws = Draws(ys, xs, None, torch.zeros(8, 4), None)
+    result, _ = augment(torch.tensor(images), torch.arange(8), draws, 8)
     at = (windows[..., :1] + windows[..., 1:] * np.arange(side)) / (side - 1) * 2 - 1
     grid = np.stack(np.broadcast_arrays(at[:, 1, None, :], at[:, 0, :, None]), 3)
     planes = torch.tensor(images).permute(0, 3, 1, 2).double()
     expected = functional.grid_sample(planes, torch.tensor(grid), "bilinear", "reflection", True)
-    np.testing.assert_allclose(result.reshape(images.shape), expected.permute(0, 2, 3, 1), atol=3)
+    np.testing.assert_allclose(result, expected.permute(0, 2, 3, 1), atol=3)
 
 
 def test_crops_keep_at_least_their_share_of_the_area():
@@ -89,7 +90,7 @@ def test_colour_changes_brightness_within_bounds_and_keeps_grey_grey():
 
 def test_cutout_blanks_one_square():
     result = run(np.zeros((100, 16, 16, 3), np.uint8), cutout=0.25)[0]
-    areas = (result == pixel_loops.CUTOUT_GREY).all(3).sum((1, 2))
+    areas = (result == CUTOUT_GREY).all(3).sum((1, 2))
     assert areas.max() == 16 and areas.min() >= 4 and set(np.unique(result)) == {0, 128}
 
 

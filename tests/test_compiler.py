@@ -9,7 +9,7 @@ import pytest
 import torch
 import yaml
 
-from cnn_lab import hardware
+from cnn_lab.system import hardware
 
 if torch.backends.cpu.get_cpu_capability() not in ("AVX2", "AVX512") or not hardware.openmp():
     pytest.skip("the fast path is off on this machine", allow_module_level=True)
@@ -18,12 +18,13 @@ MODELS = Path(__file__).parents[1] / "conf" / "model"
 STEP = """
 import sys, torch, yaml
 from cnn_lab.network import Network
-from cnn_lab.network.fast import accelerate
+from cnn_lab.fast.accelerate import accelerate
 from cnn_lab.settings.model import ModelSettings
 network = Network(ModelSettings.model_validate(yaml.safe_load(sys.argv[1])), 10)
 images = torch.randint(256, (8, 32, 32, 3), dtype=torch.uint8)
 network.initialise(images)
-torch.testing.assert_close(accelerate(network)(images), network(images), atol=1e-4, rtol=1e-4)
+fast = accelerate(network).forward
+torch.testing.assert_close(fast(images), network(images), atol=1e-4, rtol=1e-4)
 print("llvmlite" in sys.modules)
 """
 

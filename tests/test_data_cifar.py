@@ -9,10 +9,14 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from cnn_lab.data import cifar
 from cnn_lab.data.sources import load_dataset, load_for_scoring
-from cnn_lab.errors import UserError
-from cnn_lab.settings.data import Cifar10
+from cnn_lab.data.sources.cifar10 import Cifar10
+from cnn_lab.data.sources.cifar10 import archive as cifar
+from cnn_lab.data.sources.cifar10.records import CLASSES, RECORD_BYTES
+from cnn_lab.settings.size import Size
+from cnn_lab.system import download
+from cnn_lab.system.errors import UserError
+from cnn_lab.task import make_task
 
 COUNTS = {"train": 90, "val": 10, "test": 20}
 
@@ -30,7 +34,7 @@ def batches(tmp_path):
     folder.mkdir(parents=True)
     rng = np.random.default_rng(0)
     for name in cifar.OFFICIAL_SHA256:
-        records = rng.integers(256, size=(20, cifar.RECORD_BYTES), dtype=np.uint8)
+        records = rng.integers(256, size=(20, RECORD_BYTES), dtype=np.uint8)
         records[:, 0] = np.arange(20) % 10
         records.tofile(folder / name)
     return folder
@@ -93,7 +97,7 @@ def test_changed_files_are_read_again(batches):
 
 
 def test_scoring_matches_classes_by_name(batches):
-    dataset = load_for_scoring(Cifar10(root=batches), 32, cifar.CLASSES[::-1], False)
+    dataset = load_for_scoring(Cifar10(root=batches), Size(32, 32), make_task(CLASSES[::-1], False))
     assert dataset.counts["test"] == 120 and dataset.labels[:2].tolist() == [9, 8]
 
 
@@ -159,7 +163,7 @@ def test_a_bad_download_leaves_nothing(server, home, path, checksum, message):
 
 
 def test_offline_it_says_where_to_put_the_archive(home, archive, monkeypatch):
-    monkeypatch.setattr(cifar, "TIMEOUT_SECONDS", 0.1)
+    monkeypatch.setattr(download, "TIMEOUT_SECONDS", 0.1)
     with http.server.HTTPServer(("127.0.0.1", 0), None) as silent:
         data = Cifar10(url=f"http://127.0.0.1:{silent.server_port}", sha256=sha256(archive))
         with pytest.raises(UserError, match="data=demo") as refusal:

@@ -9,11 +9,14 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from cnn_lab.data.folder import find_images
+from cnn_lab.data.scan import find_images
 from cnn_lab.data.sources import load_dataset, load_for_scoring
+from cnn_lab.data.sources.demo import Demo
+from cnn_lab.data.sources.folder import Folder
 from cnn_lab.data.split import held_out
-from cnn_lab.errors import UserError
-from cnn_lab.settings.data import Demo, Folder
+from cnn_lab.settings.size import Size
+from cnn_lab.system.errors import UserError
+from cnn_lab.task import make_task
 
 
 def noise(name):
@@ -207,21 +210,23 @@ def test_a_recorded_split_ignores_new_photos_and_names_lost_ones(tmp_path):
     first = load(make(tmp_path, "a", "b"))
     make(tmp_path, "a/new", "c")
     data = Folder(root=tmp_path, split_seed=5)
-    assert contents(load_dataset(data, 8, first.split_rows(), first.classes)) == contents(first)
+    assert contents(load_dataset(data, 8, first.split_rows(), first.task)) == contents(first)
     (tmp_path / "b/3.png").unlink()
     with pytest.raises(UserError, match=r"b/3\.png \(no such file"):
-        load_dataset(data, 8, first.split_rows(), first.classes)
+        load_dataset(data, 8, first.split_rows(), first.task)
 
 
 def test_other_data_is_scored_whole_by_class_name(tmp_path):
     data = Folder(root=make(tmp_path, "Dog/2024", "Dog/2025"))
-    dataset = load_for_scoring(data, 8, ["cat", "dog"], False)
+    dataset = load_for_scoring(data, Size(8, 8), make_task(["cat", "dog"], False))
     assert dataset.counts == {"train": 0, "val": 0, "test": 20}
     assert dataset.class_counts("test").tolist() == [0, 20]
-    assert load_for_scoring(data, 8, ["dog", "cat"], True).class_counts("test").tolist() == [20, 0]
+    assert load_for_scoring(data, Size(8, 8), make_task(["dog", "cat"], True)).class_counts(
+        "test"
+    ).tolist() == [20, 0]
     make(tmp_path, "cats")
     with pytest.raises(UserError, match=r"class cats\. Did you mean cat"):
-        load_for_scoring(data, 8, ["cat", "dog"], False)
+        load_for_scoring(data, Size(8, 8), make_task(["cat", "dog"], False))
 
 
 def assert_true_to_files(dataset, root):
@@ -282,6 +287,7 @@ def test_the_cache_of_a_deleted_folder_goes(tmp_path, home):
 BUILD = """
 import itertools, os, sys
 from cnn_lab.data import cache, sources
+from cnn_lab.data.sources.folder import Folder
 
 def dying(*arguments, decode=cache.decode_many):
     yield from itertools.islice(decode(*arguments), 50)
@@ -289,7 +295,7 @@ def dying(*arguments, decode=cache.decode_many):
 
 if sys.argv[2:]:
     cache.decode_many, cache._SECONDS_BETWEEN_SAVES = dying, float(sys.argv[2])
-sources.load_dataset(sources.Folder(root=sys.argv[1]), 8)
+sources.load_dataset(Folder(root=sys.argv[1]), 8)
 """
 
 
@@ -328,5 +334,5 @@ def test_the_demo_is_drawn_once_and_alike_everywhere(tmp_path, home):
 def test_the_multi_label_demo_has_rare_labels_on_both_sides():
     dataset = load_dataset(Demo(images=300, multi_label=True, val_fraction=0.2), 16)
     counts = dataset.class_counts("train")
-    assert dataset.multi_label and dataset.labels.sum(1).max() > 1
+    assert dataset.task.multi_label and dataset.labels.sum(1).max() > 1
     assert 4 * counts.min() < counts.max() and dataset.class_counts("val").all()

@@ -9,6 +9,7 @@ import pytest
 from PIL import Image
 
 from cnn_lab.data.images import UnreadableImage, decode, decode_many
+from cnn_lab.settings.size import Size
 
 COLOURS = np.array([[(200, 30, 30), (30, 200, 30)], [(30, 30, 200), (220, 220, 40)]], np.uint8)
 # The four colours, stored on their side with a rotation to undo, as a phone would.
@@ -90,7 +91,9 @@ def test_transparency_goes_over_white(tmp_path):
     Image.new("LA", (8, 8), (0, 0)).save(tmp_path / "grey.png")
     Image.new("P", (8, 8), 0).save(tmp_path / "palette.gif", transparency=0)
     Image.new("I;16", (8, 8), 500).save(tmp_path / "deep.png", transparency=500)
-    assert all((each.pixels == 255).all() for each in decode_many(tmp_path.iterdir(), 8, "crop"))
+    assert all(
+        (each.pixels == 255).all() for each in decode_many(tmp_path.iterdir(), Size.of(8), "crop")
+    )
     half = decode(Image.new("RGBA", (8, 8), (0, 0, 0, 128)), 8, "crop")
     assert (half == 127).all()
 
@@ -141,7 +144,7 @@ def test_unreadable_files_give_their_reason_in_order(tmp_path):
         (tmp_path / name).write_bytes(content)
     names = [*contents, "no such file"]
     for name, result in zip(
-        names, decode_many(map(tmp_path.joinpath, names), 8, "crop"), strict=True
+        names, decode_many(map(tmp_path.joinpath, names), Size.of(8), "crop"), strict=True
     ):
         assert result.pixels.shape == (8, 8, 3) if name == "fine" else name in str(result)
 
@@ -168,7 +171,7 @@ def test_many_sources_are_streamed():
             taken.append(1)
             yield np.full((4, 4), len(taken) % 256, np.uint8)
 
-    results = decode_many(endless(), 4, "crop")
+    results = decode_many(endless(), Size.of(4), "crop")
     assert [next(results).pixels[0, 0, 0] for _ in range(200)] == list(range(1, 201))
 
 
@@ -178,6 +181,13 @@ def test_copies_share_a_digest_at_any_size_whatever_their_metadata(tmp_path):
     photo.save(tmp_path / "b.jpg", comment="from my holiday")
     photo.rotate(90).save(tmp_path / "c.jpg")
     paths = sorted(tmp_path.iterdir())
-    small, large = ([d.digest for d in decode_many(paths, s, "crop")] for s in (32, 300))
+    small, large = ([d.digest for d in decode_many(paths, Size.of(s), "crop")] for s in (32, 300))
     assert small == large
     assert small[0] == small[1] != small[2]
+
+
+def test_a_wide_size_keeps_the_middle_of_a_square():
+    image = np.zeros((48, 48, 3), np.uint8)
+    image[14:34] = 255
+    pixels = decode(image, Size(4, 12), "crop")
+    assert pixels.shape == (4, 12, 3) and (pixels == 255).all()

@@ -3,8 +3,9 @@ import pytest
 from PIL import Image
 
 from cnn_lab.data.sources import load_dataset, load_for_scoring
-from cnn_lab.errors import UserError
-from cnn_lab.settings.data import Csv, Folder
+from cnn_lab.data.sources.folder import Folder
+from cnn_lab.data.sources.table import Csv
+from cnn_lab.system.errors import UserError
 
 ONE = {"1": "cat", "2": "dog", "3": "sea lion", "4": "cat"}
 SEVERAL = {"1": "cat+dog", "2": "dog", "3": "", "4": "cat"}
@@ -50,7 +51,7 @@ def labels(dataset):
 def test_single_label_tables(load, text):
     dataset = load(text)
     assert labels(dataset) == ONE
-    assert not dataset.multi_label and len(dataset.classes) == 3
+    assert not dataset.task.multi_label and len(dataset.classes) == 3
 
 
 @pytest.mark.parametrize(
@@ -67,7 +68,7 @@ def test_single_label_tables(load, text):
 )
 def test_multi_label_tables(load, text):
     dataset = load(text)
-    assert dataset.multi_label and labels(dataset) == SEVERAL
+    assert dataset.task.multi_label and labels(dataset) == SEVERAL
 
 
 def test_spaces_part_labels_only_where_the_words_recur_as_labels(load):

@@ -9,7 +9,7 @@ from lightning_fabric.plugins.environments.lightning import find_free_network_po
 from running import SMOKE, assert_same_weights, cli, logged_step, start, wait_until, weights
 
 import cnn_lab
-from cnn_lab.runs import RunFolder
+from cnn_lab.runs.folder import RunFolder
 
 pytestmark = pytest.mark.skipif(os.name != "posix", reason="sends POSIX signals")
 # 66 validation images in batches of 13 leave a last batch of one, for two processes.

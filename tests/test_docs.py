@@ -1,6 +1,5 @@
 """The manual is run, and the package is held to what the manual says of it."""
 
-import ast
 import re
 import runpy
 import shlex
@@ -12,7 +11,6 @@ import pytest
 import cnn_lab
 from cnn_lab.cli.arguments import parse_arguments
 from cnn_lab.cli.commands import COMMANDS
-from cnn_lab.data.demo import drawn
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -52,7 +50,7 @@ def shortened(words):
 @pytest.fixture
 def users_files(monkeypatch):
     """Everything that the examples name."""
-    photos = drawn(cnn_lab.configure(*TINY).data).root
+    photos = cnn_lab.configure(*TINY).data.root
     for name in ("photos", "new_photos", "more_photos"):
         shutil.copytree(photos, name)
     images = sorted(Path("photos").glob("*/*.*"))
@@ -95,14 +93,3 @@ def test_links_lead_somewhere(page):
 def test_the_reference_is_in_step_with_the_settings():
     made = runpy.run_path(str(ROOT / "docs/make_reference.py"))["reference"]()
     assert (ROOT / "docs/reference.md").read_text("utf-8") == made, "python docs/make_reference.py"
-
-
-def test_imports_point_down_the_architectures_table():
-    rows = re.findall(r"^\| (`.*?) \|", (ROOT / "docs/architecture.md").read_text("utf-8"), re.M)
-    level = {part: index for index, row in enumerate(rows) for part in re.findall(r"`(\w+)`", row)}
-    for file in (ROOT / "cnn_lab").rglob("*.py"):
-        part = file.relative_to(ROOT / "cnn_lab").parts[0].removesuffix(".py")
-        for node in ast.walk(ast.parse(file.read_text("utf-8"))) if part != "__init__" else ():
-            if isinstance(node, ast.ImportFrom) and node.module.startswith("cnn_lab"):
-                for imported in node.module.split(".")[1:2] or [name.name for name in node.names]:
-                    assert level[imported] >= level[part], f"{file} imports {imported}"

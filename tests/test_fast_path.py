@@ -7,20 +7,26 @@ import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
 
-from cnn_lab import hardware
-from cnn_lab.errors import UserError
-from cnn_lab.network import Network, fast
+from cnn_lab.data.augment import augment, draw
+from cnn_lab.fast import accelerate as fast
+from cnn_lab.network import Network
+from cnn_lab.settings.augment import AugmentSettings
 from cnn_lab.settings.model import ModelSettings
+from cnn_lab.settings.size import Size
+from cnn_lab.system import hardware
+from cnn_lab.system.errors import UserError
 
 if torch.backends.cpu.get_cpu_capability() not in ("AVX2", "AVX512") or not hardware.openmp():
     pytest.skip("the fast path is off on this machine", allow_module_level=True)
 
-from cnn_lab.kernels import dense, fourier, pooling
-from cnn_lab.kernels.direct import DirectConv
+from cnn_lab.fast import operations, passes
+from cnn_lab.fast.kernels import dense, fourier, pooling
+from cnn_lab.fast.kernels.direct import DirectConv
 
 SEEDS = int(os.environ.get("FAST_PATH_SEEDS", 8))
 
@@ -35,10 +41,11 @@ def any_size_on_two_threads(monkeypatch):
     torch.set_num_threads(threads)
 
 
-def build(blocks, side, batch, normalize="per_image"):
-    settings = {"image_size": side, "normalize": normalize, "blocks": [*blocks, {"type": "dense"}]}
-    network = Network(ModelSettings.model_validate(settings), classes=5)
-    images = torch.randint(256, (batch, side, side, 3), dtype=torch.uint8)
+def build(blocks, size, batch, normalize="per_image"):
+    settings = {"normalize": normalize, "blocks": [*blocks, {"type": "dense"}]}
+    settings = ModelSettings.model_validate(settings).model_copy(update={"image_size": size})
+    network = Network(settings, classes=5)
+    images = torch.randint(256, (batch, *Size.of(size).shape), dtype=torch.uint8)
     network.initialise(images)
     with torch.no_grad():
         for parameter in network.parameters():
@@ -52,7 +59,7 @@ def outcome(network, images, accelerated, bf16=False):
     network = copy.deepcopy(network)
     torch.manual_seed(1)
     with torch.autocast("cpu", torch.bfloat16, enabled=bf16):
-        logits = (fast.accelerate(network) if accelerated else network)(images).float()
+        logits = fast.accelerate(network, accelerated).forward(images).float()
     (logits * torch.randn_like(logits)).sum().backward()
     grads = {name: p.grad for name, p in network.named_parameters() if p.grad is not None}
     return {
@@ -113,7 +120,7 @@ def random_blocks(rng, count):
                 {"type": "lrn", "radius": rng.randint(1, 9), "alpha": 0.3, "bias": 2.0},
                 {"type": "lrn", "beta": rng.choice([0.5, 0.75])},
                 {"type": "batch_norm", "scale": rng.random() < 0.5, "activation": activation()},
-                {"type": "dropout", "rate": 0.2},
+                {"type": "activation", "activation": activation()},
                 {
                     "type": "residual",
                     "blocks": [conv() | {"padding": "same"}],
@@ -131,10 +138,13 @@ def random_network(rng):
         blocks = random_blocks(rng, 2) + rng.choice([[], [{"type": "global_pool", "mode": "max"}]])
         try:
             normalize = rng.choice(["per_image", "dataset", "none"])
-            network, images = build(blocks, rng.randint(9, 23), rng.choice([1, 4, 7]), normalize)
+            size = rng.randint(9, 23), rng.randint(9, 23)
+            network, images = build(blocks, size, rng.choice([1, 4, 7]), normalize)
         except UserError:  # a window outgrew its map
             continue
-        if all(block.in_shape[1:] > (2, 2) for block in list(network.leaves().values())[:-1]):
+        if all(
+            min(block.in_shape[1:], default=0) > 2 for block in list(network.leaves().values())[:-1]
+        ):
             return network, images
 
 
@@ -149,16 +159,17 @@ def test_random_networks_equal_their_plain_modules(seed):
 @pytest.mark.parametrize("seed", range(SEEDS))
 def test_each_convolution_equals_torch(seed):
     rng = random.Random(seed)
-    size, in_side = rng.randint(1, 6), rng.randint(6, 19)
+    size, in_size = rng.randint(1, 6), (rng.randint(6, 19), rng.randint(6, 19))
     depth, channels = (rng.choice([1, 3, 16, 19, 70]) for _ in "io")
     before, after = rng.choice([(0, 0), ((size - 1) // 2, size // 2)])
-    side = in_side + before + after - size + 1
-    tiling = rng.choice(list(fourier.tilings(in_side, size, side, before)))
+    out_size = tuple(side + before + after - size + 1 for side in in_size)
+    geometry = pooling.Geometry(size, out_size, before)
+    tiling = rng.choice(list(fourier.tilings(geometry)))
     dtype, tolerance = (torch.bfloat16, 0.01) if seed % 2 else (torch.float32, 1e-5)
-    x = torch.randn(rng.randint(1, 5), in_side, in_side, depth).to(dtype).requires_grad_()
+    x = torch.randn(rng.randint(1, 5), *in_size, depth).to(dtype).requires_grad_()
     filters = torch.randn(channels, size, size, depth, requires_grad=True)
     bias = torch.randn(channels, requires_grad=True)
-    grad = torch.randn(len(x), side, side, channels).to(dtype)
+    grad = torch.randn(len(x), *out_size, channels).to(dtype)
 
     def with_gradients(out):
         return out, *torch.autograd.grad(out, (x, filters, bias), grad.to(out.dtype))
@@ -167,7 +178,7 @@ def test_each_convolution_equals_torch(seed):
     expected = with_gradients(
         F.conv2d(padded, filters.permute(0, 3, 1, 2), bias).permute(0, 2, 3, 1)
     )
-    arguments = x, filters, bias, pooling.Geometry(size, side, before)
+    arguments = x, filters, bias, geometry
     for out in DirectConv.apply(*arguments), fourier.FourierConv.apply(tiling, *arguments):
         assert max(map(error, with_gradients(out), expected)) < tolerance
 
@@ -176,12 +187,13 @@ def test_each_convolution_equals_torch(seed):
 def test_pooling_breaks_ties_and_passes_nan_as_torch_does(seed):
     rng = random.Random(seed)
     pool = {"type": "max_pool", "kernel": rng.randint(2, 5), "stride": rng.randint(1, 3)}
-    network, _ = build([pool | {"padding": rng.choice(["same", "valid"])}], rng.randint(5, 12), 1)
+    size = rng.randint(5, 12), rng.randint(5, 12)
+    network, _ = build([pool | {"padding": rng.choice(["same", "valid"])}], size, 1)
     block = network.blocks[0]
     x = torch.randint(-1, 2, (3, *block.in_shape[1:], 19)).float()
     x[0, 1, 2, 0], x[1, :, :, 1], x[2, 3, 3, 2] = torch.nan, -torch.inf, torch.inf
     x = x.to(torch.bfloat16 if seed % 2 else torch.float32).requires_grad_()
-    window = pooling.Window(block.kernel, block.stride, block.before, block.out_shape[1])
+    window = pooling.Window(block.kernel, block.stride, block.sliding.before, block.sliding.out)
     got, expected = (
         pooling.LrnPool.apply(x, None, window),
         block(x.permute(0, 3, 1, 2)).permute(0, 2, 3, 1),
@@ -227,7 +239,7 @@ def test_a_step_repeats_bit_for_bit_on_any_number_of_threads(threads):
 @pytest.mark.parametrize("bf16", [False, True])
 def test_nan_reaches_the_logits_of_its_image_or_of_all(bf16):
     network, images = build(MIXED, 14, 24)
-    forward, images = fast.accelerate(network.eval()), images.float()
+    forward, images = fast.accelerate(network.eval()).forward, images.float()
     images[5, 3, 3, 0] = torch.nan
     with torch.inference_mode(), torch.autocast("cpu", torch.bfloat16, enabled=bf16):
         assert forward(images).isnan().any(1).nonzero().tolist() == [[5]]
@@ -240,12 +252,12 @@ def test_a_flat_image_and_a_large_mean_lose_no_accuracy():
     images[0] = 255
     with torch.no_grad():
         network.blocks[3].bias += 100
-        assert error(fast.accelerate(network)(images), network(images)) < 1e-3
+        assert error(fast.accelerate(network).forward(images), network(images)) < 1e-3
 
 
 def test_unusual_calls_go_to_the_plain_modules():
     network, images = build([{"type": "conv", "channels": 8}, {"type": "global_pool"}], 8, 4)
-    forward = fast.accelerate(network)
+    forward = fast.accelerate(network).forward
     for odd in (images.repeat(1, 2, 3, 1), images[:0], images.double()):
         assert torch.equal(forward(odd), network(odd))
     pixels = images.float().requires_grad_()
@@ -254,7 +266,7 @@ def test_unusual_calls_go_to_the_plain_modules():
 
 def test_a_hook_or_a_replaced_block_takes_effect():
     network, images = build(MIXED, 14, 8)
-    forward = fast.accelerate(network)
+    forward = fast.accelerate(network).forward
     with network.blocks[0].register_forward_hook(lambda block, x, out: -out):
         assert torch.equal(forward(images), network(images))
     assert not torch.equal(forward(images), network(images))  # fast again
@@ -266,7 +278,7 @@ def test_a_hook_or_a_replaced_block_takes_effect():
 def test_tracing_and_exporting_see_the_plain_modules():
     network, images = build(MIXED, 14, 8)
     holder = torch.nn.ModuleList([network.eval()])
-    holder.forward = fast.accelerate(network)
+    holder.forward = fast.accelerate(network).forward
     copies = [torch.export.export(holder, (images,)).module()]
     if hasattr(torch.jit, "trace"):  # torch 2.16 has none
         copies.append(torch.jit.trace(holder, images))
@@ -277,13 +289,13 @@ def test_tracing_and_exporting_see_the_plain_modules():
 def test_another_default_device_is_ignored():
     network, images = build(MIXED, 14, 24)
     with torch.device("meta"):
-        logits = fast.accelerate(network)(images)
+        logits = fast.accelerate(network).forward(images)
     assert error(logits, network(images)) < 1e-4
 
 
 def test_second_derivatives_are_refused():
     network, images = build(MIXED, 14, 8)
-    loss = fast.accelerate(network)(images).square().sum()
+    loss = fast.accelerate(network).forward(images).square().sum()
     with pytest.raises(UserError, match="fast_kernels=false"):
         torch.autograd.grad(loss, network.blocks[0].weight, create_graph=True)
 
@@ -304,14 +316,14 @@ def test_a_backward_pass_depends_on_nothing_since_its_forward():
         torch.set_num_threads(3)
         return torch.autograd.grad(loss, network.blocks[0].weight)[0]
 
-    assert error(gradient(fast.accelerate(network)), gradient(network)) < 1e-3
+    assert error(gradient(fast.accelerate(network).forward), gradient(network)) < 1e-3
 
 
 def test_python_threads_may_compile_and_run_at_once():
     network, images = build(MIXED, 13, 8)
     batches = [images[:size] for size in (8, 5, 7, 1) * 3]
     with ThreadPoolExecutor(3) as pool:
-        results = list(pool.map(fast.accelerate(network.eval()), batches))
+        results = list(pool.map(fast.accelerate(network.eval()).forward, batches))
     assert max(map(error, results, map(network, batches))) < 1e-4
 
 
@@ -319,7 +331,7 @@ def test_a_module_that_changes_its_shape_is_refused():
     network, images = build([{"type": "module", "path": "torch.nn.Identity"}, *MIXED], 14, 24)
     network.blocks[0].module = torch.nn.Upsample(scale_factor=2)
     with pytest.raises(UserError, match="fast_kernels=false"):
-        fast.accelerate(network)(images)
+        fast.accelerate(network).forward(images)
 
 
 def test_kernels_run_where_nothing_can_be_cached(tmp_path, monkeypatch):
@@ -336,3 +348,49 @@ def test_the_kernels_for_avx2(tmp_path):
     environment = os.environ | {"ATEN_CPU_CAPABILITY": "avx2", "FAST_PATH_SEEDS": "2"}
     result = subprocess.run(command, env=environment, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout
+
+
+@pytest.mark.parametrize("shape", [(19, 19, 7), (2501,)])
+@pytest.mark.parametrize("rate", [0, 0.01, 0.5, 0.9, 0.9999999])
+def test_dropout_drops_its_share_independently_and_keeps_the_mean(shape, rate):
+    block = build([{"type": "dropout", "rate": rate}], 4, 1)[0].blocks[0]
+    dropout, ones = operations.Dropout(block), torch.ones(101, *shape)
+    torch.manual_seed(0)
+    out = dropout(ones)
+    dropped = (out == 0).flatten().float()
+    assert dropped.mean() == pytest.approx(rate, abs=0.004)
+    for gap in (1, 2, 3, 4):  # neighbours come from one random number
+        assert (dropped[gap:] * dropped[:-gap]).mean() == pytest.approx(rate**2, abs=0.005)
+    assert out.max() == pytest.approx(min(1 / (1 - rate), 2**16), rel=1e-3)
+    torch.manual_seed(0)
+    assert torch.equal(dropout(ones), out)
+    block.eval()
+    assert torch.equal(dropout(ones), ones)
+
+
+def test_the_passes_join_neighbours():
+    network, _ = build([MIXED[0] | {"batch_norm": True}, *MIXED[2:]], 14, 1)
+    _, conv, norm, lrn, pooled, last_norm, _ = passes.rewrite(network).operations
+    assert (conv.window, norm.activation, lrn.response.activation) == (None, "relu", "none")
+    assert (pooled.window.kernel, last_norm.activation) == (2, "gelu")
+
+
+def test_off_means_off():
+    network, _ = build([*MIXED, {"type": "dropout"}], 14, 1)
+    backend = fast.accelerate(network, enabled=False)
+    assert (backend.forward, backend.augment) == (network, augment)
+    assert type(backend.adam(network.parameters())) is torch.optim.Adam
+
+
+@pytest.mark.parametrize("seed", range(SEEDS))
+def test_augmentation_equals_torchs(seed):
+    rng, numbers = random.Random(seed), np.random.default_rng(seed)
+    every = {"flip": True, "shift": 5, "crop": 0.3, "cutout": 0.4, "mixup": 1, "cutmix": 1}
+    chosen = {key: value for key, value in every.items() if rng.random() < 0.7}
+    settings = AugmentSettings(**chosen, colour=0.4 * (seed % 2))
+    size = rng.choice([1, 5, 16, 33]), rng.choice([1, 7, 16, 32, 45])
+    network, images = build([], size, rng.randint(1, 9))
+    rows = np.arange(len(images))
+    given = images, torch.from_numpy(rows), draw(images.numpy(), rows, settings, numbers, 0), 9
+    ours, torchs = fast.accelerate(network).augment(*given), augment(*given)
+    assert all(map(torch.equal, ours, torchs))

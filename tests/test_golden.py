@@ -8,9 +8,10 @@ import pytest
 import torch
 
 import cnn_lab
+from cnn_lab.fast.accelerate import accelerate
 from cnn_lab.network import Network
-from cnn_lab.network.fast import accelerate
-from cnn_lab.training.losses import Loss
+from cnn_lab.task import make_task
+from cnn_lab.task.losses import Loss
 
 GOLDEN = json.loads((Path(__file__).parent / "fixtures" / "golden.json").read_text())
 LAYERS = ["conv1", "conv2", "local3", "local4", "logits"]
@@ -19,7 +20,7 @@ LAYERS = ["conv1", "conv2", "local3", "local4", "logits"]
 def example(name, classes):
     """The network, images and labels that TensorFlow was given, from NumPy's frozen generator."""
     network = Network(cnn_lab.configure(f"model={name}").model, classes)
-    random, side = np.random.RandomState(0), network.image_size
+    random, side = np.random.RandomState(0), network.image_size.height
     images = torch.tensor(random.randint(0, 256, (4, side, side, 3)), dtype=torch.uint8)
     labels = torch.tensor(random.randint(0, classes, 4))
     with torch.no_grad():
@@ -47,9 +48,11 @@ def test_matches_tensorflow(name, classes, parameters, case, fast):
     if case == "raw":
         network.normalize.mode = "dataset"
         network.normalize.std.fill_(1)
-    logits = (accelerate(network) if fast else network)(images)
+    logits = accelerate(network, fast).forward(images)
     losses = {
-        loss: Loss(cnn_lab.configure(f"loss={loss}").loss, list("abcdefghijk"[:classes]), False)
+        loss: Loss(
+            cnn_lab.configure(f"loss={loss}").loss, make_task("abcdefghijk"[:classes], False)
+        )
         for loss in golden["losses"]
     }
     losses["weighted"].fit(np.ones(classes, int), classes)

@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from cnn_lab import hardware
+from cnn_lab.system import hardware
 
 V1, V2 = "sys/fs/cgroup/cpu,cpuacct", "sys/fs/cgroup"
 
@@ -44,7 +44,7 @@ def test_cores_follow_the_tightest_quota(tmp_path, monkeypatch, groups, files, c
 @pytest.mark.skipif(not hasattr(os, "sched_setaffinity"), reason="needs CPU affinity")
 def test_cores_follow_affinity_without_importing_torch():
     assert python(
-        "import os, sys; from cnn_lab import hardware\n"
+        "import os, sys; from cnn_lab.system import hardware\n"
         "os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])\n"
         "print(hardware.available_cores(), 'torch' in sys.modules)"
     ) == ["1", "False"]
@@ -52,7 +52,7 @@ def test_cores_follow_affinity_without_importing_torch():
 
 def test_tuning_flushes_denormals_on_every_thread():
     assert python(
-        "from cnn_lab import process; process.own()\n"
+        "from cnn_lab.system import process; process.allow_tuning()\n"
         "with process.importing_torch(): import torch\n"
         "torch.set_num_threads(2)\n"
         "print(int((torch.full((1_000_000,), 1e-30) * 1e-10).view(torch.int32).count_nonzero()))"

@@ -3,7 +3,7 @@ from running import SMOKE
 
 import cnn_lab
 from cnn_lab.monitor.health import Evidence, diagnose
-from cnn_lab.runs import Measurement
+from cnn_lab.runs.measurements import Measurement
 
 LONG = [*SMOKE, "data.images=1100", "trainer.max_steps=480", "trainer.precision=fp32"]
 SIGMOIDS = (

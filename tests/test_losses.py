@@ -5,16 +5,16 @@ import torch.nn.functional as F
 from sklearn.metrics import average_precision_score, f1_score
 
 from cnn_lab import UserError, configure
-from cnn_lab.training.losses import Loss
+from cnn_lab.task import make_task
+from cnn_lab.task.losses import Loss
 from cnn_lab.training.optimizers import orthogonalise
 from cnn_lab.training.schedules import rate_factor
-from cnn_lab.training.scores import score
 
 LOSSES = {"sparse_softmax": 2.3026, "softmax": 2.3026, "sigmoid": 0.6931, "weighted": 0.8318}
 
 
 def make(*words, counts=(1,) * 10, multi_label=False):
-    loss = Loss(configure(*words).loss, list("abcdefghij"[: len(counts)]), multi_label)
+    loss = Loss(configure(*words).loss, make_task("abcdefghij"[: len(counts)], multi_label))
     loss.fit(np.array(counts), sum(counts))
     return loss
 
@@ -57,7 +57,7 @@ def test_losses_that_do_not_fit_the_data_are_refused():
 
 
 def test_a_dead_network_does_not_score_by_ties():
-    assert score(make(), torch.zeros(10, 10), torch.arange(10))["accuracy"] == 10
+    assert make().score(torch.zeros(10, 10), torch.arange(10))["accuracy"] == 10
 
 
 @pytest.mark.parametrize("seed", range(5))
@@ -65,7 +65,7 @@ def test_multi_label_scores_agree_with_scikit_learn(seed):
     torch.manual_seed(seed)
     labels = (torch.rand(300, 10) < torch.linspace(0.05, 0.6, 10)).byte()
     logits = (10 * torch.randn(300, 10) + 15 * labels).round()  # ties, and saturated chances
-    scores = score(make("loss=sigmoid", multi_label=True), logits, labels)
+    scores = make("loss=sigmoid", multi_label=True).score(logits, labels)
     assert scores["map"] == pytest.approx(100 * average_precision_score(labels, logits), abs=0.01)
     assert scores["f1"] == pytest.approx(100 * f1_score(labels, logits > 0, average="macro"))
 

@@ -14,7 +14,7 @@ import cnn_lab
 from cnn_lab import UserError
 from cnn_lab.cli.arguments import parse_arguments
 from cnn_lab.cli.commands import COMMANDS
-from cnn_lab.errors import missing_extra
+from cnn_lab.system.errors import missing_extra
 
 
 def command(words):

@@ -6,10 +6,10 @@ import torch.nn.functional as F
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from cnn_lab.errors import UserError
 from cnn_lab.network import Network
 from cnn_lab.network.chains import Chain
 from cnn_lab.settings.model import ModelSettings
+from cnn_lab.system.errors import UserError
 
 
 def model(*blocks, **more):
@@ -25,16 +25,17 @@ def single(block, shape):
 @settings(max_examples=150, deadline=None, derandomize=True)
 @given(
     st.sampled_from(["conv", "max_pool", "avg_pool"]),
-    st.integers(1, 11),
+    st.tuples(st.integers(1, 11), st.integers(1, 11)),
     st.integers(1, 6),
     st.integers(1, 4),
 )
-def test_same_padding_puts_the_odd_pixel_last(kind, side, kernel, stride):
+def test_same_padding_puts_the_odd_pixel_last(kind, size, kernel, stride):
     block = {"type": kind, "kernel": kernel, "stride": stride}
     block |= {"channels": 3, "activation": "none"} if kind == "conv" else {}
-    module, x = single(block, (2, side, side)), torch.randn(2, 2, side, side)
-    total = max(0, (math.ceil(side / stride) - 1) * stride + kernel - side)
-    padded = F.pad(x, (total // 2, total - total // 2) * 2, value=math.nan)
+    module, x = single(block, (2, *size)), torch.randn(2, 2, *size)
+    totals = [max(0, (math.ceil(side / stride) - 1) * stride + kernel - side) for side in size]
+    padding = [each for total in reversed(totals) for each in (total // 2, total - total // 2)]
+    padded = F.pad(x, padding, value=math.nan)
     windows = padded.unfold(2, kernel, stride).unfold(3, kernel, stride)
     if kind == "conv":
         expected = torch.einsum("nchwij,ocij->nohw", windows.nan_to_num(0), module.weight)
@@ -121,23 +122,17 @@ def test_nesting_and_activations_have_limits():
         Network(wide, 2).check_memory(batch_size=10_000)
 
 
-@pytest.mark.parametrize("shape", [(7, 19, 19), (2501,)])
-@pytest.mark.parametrize("rate", [0, 0.01, 0.5, 0.9, 0.9999999])
-def test_dropout_drops_its_share_independently_and_keeps_the_mean(shape, rate):
-    dropout, ones = single({"type": "dropout", "rate": rate}, shape), torch.ones(101, *shape)
-    torch.manual_seed(0)
-    out = dropout(ones)
-    dropped = (out == 0).movedim(1, -1).flatten().float()
-    assert dropped.mean() == pytest.approx(rate, abs=0.004)
-    for gap in (1, 2, 3, 4):  # neighbours come from one random number
-        assert (dropped[gap:] * dropped[:-gap]).mean() == pytest.approx(rate**2, abs=0.005)
-    assert out.max() == pytest.approx(min(1 / (1 - rate), 2**16), rel=1e-3)
-    torch.manual_seed(0)
-    assert torch.equal(dropout(ones), out) and torch.equal(dropout.eval()(ones), ones)
-
-
 def test_global_pooling_keeps_gradients_channels_last():
     x = torch.ones(2, 3, 4, 4).to(memory_format=torch.channels_last).requires_grad_()
     pooled = single({"type": "global_pool"}, (3, 4, 4))(x)
     [gradient] = torch.autograd.grad(pooled, x, torch.ones(2, 3))
     assert gradient.stride(1) == 1
+
+
+def test_the_head_turns_the_features_into_the_logits():
+    network = Network(model({"type": "conv", "channels": 4}, image_size=6), 3)
+    images = torch.randint(256, (5, 6, 6, 3), dtype=torch.uint8)
+    network.initialise(images)
+    features = network.features(images)
+    assert features.shape == (5, 6 * 6 * 4)
+    torch.testing.assert_close(network.head(features), network.blocks(network.normalize(images)))

@@ -5,6 +5,7 @@ import pytest
 import torch
 
 import cnn_lab
+from cnn_lab.fast.accelerate import accelerate
 from cnn_lab.network import Network
 from cnn_lab.settings import training
 from cnn_lab.training import optimizers
@@ -33,7 +34,7 @@ def test_adam_goes_on_from_the_state_of_the_stock_one_bit_for_bit(kind):
     stock = getattr(torch.optim, kind)(groups, settings.lr, settings.betas, fused=True)
     train(network, stock, images)
     twin, state = copy.deepcopy((network, stock.state_dict()["state"]))
-    ours = optimizers.build_optimizer(settings, twin)
+    ours = optimizers.build_optimizer(settings, twin, accelerate(twin))
     ours.load_state_dict(ours.state_dict() | {"state": state})
     assert torch.equal(train(twin, ours, images), train(network, stock, images))
 
@@ -41,5 +42,5 @@ def test_adam_goes_on_from_the_state_of_the_stock_one_bit_for_bit(kind):
 @pytest.mark.parametrize("settings", [training.Adam(), training.Muon()], ids=["adam", "muon"])
 def test_a_pickled_optimizer_steps_alike(settings):
     network, images = build()
-    both = network, optimizers.build_optimizer(settings, network)
+    both = network, optimizers.build_optimizer(settings, network, accelerate(network))
     assert torch.equal(train(*pickle.loads(pickle.dumps(both)), images), train(*both, images))

@@ -12,15 +12,16 @@ from PIL import Image
 from sklearn import metrics
 
 import cnn_lab
-from cnn_lab.cli import use
 from cnn_lab.cli.arguments import parse_arguments
+from cnn_lab.cli.commands import report_command
 from cnn_lab.data.dataset import Dataset
 from cnn_lab.inference.own_data import load_own
 from cnn_lab.report import charts
 from cnn_lab.report.classes import Breakdown
 from cnn_lab.report.run_page import sections
-from cnn_lab.runs import Finding, Health, RunFolder
-from cnn_lab.sweeps.folder import Plan, SweepFolder
+from cnn_lab.runs.folder import RunFolder
+from cnn_lab.runs.result import Finding, Health
+from cnn_lab.runs.sweep import SweepFolder, SweepPlan
 
 NAMES = ["<img src=x onerror=alert(1)>", "猫 & قطة {{ 7 * 7 }}"]
 FROM_LOGS = {"health", "curves", "blocks", "repeat"}
@@ -89,13 +90,13 @@ def sweep(tmp_path_factory, run):
         val = {"loss": 1.0, "accuracy": 40.0 + number // 2 + seed}
         job.write_result(result.model_copy(update={"val": val}))
     shutil.copy(run.report_file, sweep.job(99).report_file)
-    sweep.write_plan(Plan(jobs=jobs, launcher={}))
+    sweep.write_plan(SweepPlan(jobs=jobs, launcher={}))
     assert report(sweep.path) == 0
     return sweep
 
 
 def report(*words):
-    return use.report_command(parse_arguments(["report", *map(str, words)])[1])
+    return report_command(parse_arguments(["report", *map(str, words)])[1])
 
 
 def read(folder):
@@ -144,11 +145,11 @@ def test_a_page_of_1000_classes_and_100_blocks_stays_small(large_run):
 def test_scores_per_class_agree_with_scikit_learn(request, name):
     run = request.getfixturevalue(name)
     model = cnn_lab.load(run)
-    dataset = load_own(run, model, model.settings.data)
+    dataset = load_own(run, model.settings, model.settings.data)
     logits = model.evaluate(dataset)["val"].logits
     breakdown = Breakdown(model, dataset, "val", logits)
     truth = dataset.labels[dataset.splits["val"]]
-    said = (logits > 0 if model.multi_label else logits.argmax(1)).numpy()
+    said = (logits > 0 if model.task.multi_label else logits.argmax(1)).numpy()
     *expected, support = metrics.precision_recall_fscore_support(
         truth, said, average=None, zero_division=0
     )
@@ -156,7 +157,7 @@ def test_scores_per_class_agree_with_scikit_learn(request, name):
     found = [[score or 0 for score in row.scores] for row in rows]
     np.testing.assert_allclose(found, 100 * np.array(expected).T)
     assert [row.images for row in rows] == support.tolist()
-    if model.multi_label:
+    if model.task.multi_label:
         areas = [row.average_precision for row in rows if row.images]
         assert np.mean(areas) == pytest.approx(run.result.val["map"], abs=1e-3)
     else:
@@ -166,7 +167,7 @@ def test_scores_per_class_agree_with_scikit_learn(request, name):
 def test_mistakes_are_the_wrong_answers_most_confident_first(run):
     model = cnn_lab.load(run)
     rows, pixels = np.array([3, 2, 1, 0]), np.zeros((4, 32, 32, 3), np.uint8)
-    dataset = Dataset(model.classes, pixels, np.array([0, 0, 1, 1]), {"val": rows}, list("abcd"))
+    dataset = Dataset(model.task, pixels, np.array([0, 0, 1, 1]), {"val": rows}, list("abcd"))
     logits = torch.tensor([[1.0, 0], [0, 9], [0, 3], [9, 0]])
     mistakes = Breakdown(model, dataset, "val", logits).mistakes()
     assert [(m.source, m.label, m.truth) for m in mistakes] == [

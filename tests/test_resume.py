@@ -19,12 +19,12 @@ from running import (
 )
 
 import cnn_lab
-from cnn_lab import claims
 from cnn_lab.cli.arguments import parse_arguments
 from cnn_lab.cli.commands import COMMANDS
-from cnn_lab.resume import resume
-from cnn_lab.runs import RunFolder
+from cnn_lab.runs import claims
+from cnn_lab.runs.folder import RunFolder
 from cnn_lab.settings.compose import Composer
+from cnn_lab.training.resume import resume
 
 FIXTURE = Path(__file__).parent / "fixtures" / "format-1"
 EVERYTHING = [

@@ -11,15 +11,15 @@ from PIL import Image
 from running import SMOKE, assert_same_weights, cli, logged_step, start, wait_until
 
 import cnn_lab
-from cnn_lab.data.demo import drawn
 from cnn_lab.report.ranking import rank
-from cnn_lab.runs import Result, RunFolder
+from cnn_lab.runs.folder import RunFolder
+from cnn_lab.runs.result import Result
+from cnn_lab.runs.sweep import SweepFolder
 from cnn_lab.settings.compose import Composer
 from cnn_lab.settings.overrides import parse
-from cnn_lab.storage import write_csv
-from cnn_lab.sweeps.folder import SweepFolder
 from cnn_lab.sweeps.launch import run_job
 from cnn_lab.sweeps.sweep import resume_sweep, start_sweep
+from cnn_lab.system.storage import write_csv
 
 posix = pytest.mark.skipif(os.name != "posix", reason="sends POSIX signals")
 SEARCH = [*SMOKE, "optimizer.lr=tag(log,interval(1e-6,1e-2))", "loss=softmax,weighted"]
@@ -202,7 +202,7 @@ def test_a_search_prunes_and_resumes_to_the_same_trials():
 
 
 def test_a_resumed_search_retries_an_accident_and_keeps_its_validation_images():
-    photos = shutil.copytree(drawn(cnn_lab.configure(*SMOKE).data).root, "photos")
+    photos = shutil.copytree(cnn_lab.configure(*SMOKE).data.root, "photos")
     words = ["data=folder", "data.root=photos", "optimizer.lr=interval(1e-4,1e-2)"]
     sweep = sweep_here(*SMOKE, *words, "trainer.max_steps=2", "search.trials=2")
     first, plan = sweep.job(0), sweep.read_plan()
@@ -229,10 +229,10 @@ def test_submitits_warning_saves_and_requeues_a_job_on_two_devices():
     run = SweepFolder("s").job(0)
     wait_until(lambda: logged_step(run), process)
     children = psutil.Process(process.pid).children(recursive=True)
-    [follower] = [child for child in children if "cnn_lab.follower" in child.cmdline()]
-    follower.send_signal(signal.SIGUSR2)
+    [worker] = [child for child in children if "cnn_lab.training.worker" in child.cmdline()]
+    worker.send_signal(signal.SIGUSR2)
     for number in (signal.SIGTERM, signal.SIGUSR2):  # as Slurm pre-empts
-        follower.parent().send_signal(number)
+        worker.parent().send_signal(number)
     printed = process.communicate()[0]
     assert process.returncode == 0, printed
     assert run.result.resumes[0].step > 0

@@ -13,8 +13,7 @@ import yaml
 from running import SMOKE, assert_same_weights, cli, events, tagged_steps, weights
 
 import cnn_lab
-from cnn_lab.data.demo import drawn
-from cnn_lab.runs import RunFolder
+from cnn_lab.runs.folder import RunFolder
 from cnn_lab.settings.compose import Composer
 from cnn_lab.settings.overrides import GROUPS
 
@@ -191,8 +190,8 @@ def test_every_shipped_file_loads_and_steps(option):
     files = {"data=folder": False, "data=csv": True}
     words = ["data=demo", "data.images=22", "model=tiny"]
     if option in files:
-        data = drawn(cnn_lab.configure(*words, f"data.multi_label={files[option]}").data)
-        where = f"data.table={data.table}" if files[option] else f"data.root={data.root}"
+        root = cnn_lab.configure(*words, f"data.multi_label={files[option]}").data.root
+        where = f"data.table={root / 'labels.csv'}" if files[option] else f"data.root={root}"
         words = [where, "model=tiny", "loss=sigmoid"]
     elif option == "data=cifar10":
         Path("data_batch_1.bin").write_bytes(b"".join(bytes([n % 10]) * 3073 for n in range(20)))
@@ -226,7 +225,7 @@ def test_settings_that_cannot_train_leave_no_folder(words, message):
 
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux allows names that are not text")
 def test_a_messy_copy_trains_to_the_same_scores_as_the_clean_folder():
-    clean = drawn(cnn_lab.configure(*SMOKE).data).root
+    clean = cnn_lab.configure(*SMOKE).data.root
     messy = Path(shutil.copytree(clean, "unzipped/photos (1)"))
     for number, file in enumerate(sorted(messy.glob("*/*.*"))[::7]):
         (file.parent / "more").mkdir(exist_ok=True)
@@ -244,3 +243,24 @@ def test_a_messy_copy_trains_to_the_same_scores_as_the_clean_folder():
     assert (second.classes, second.counts, second.val) == (first.classes, first.counts, first.val)
     assert [file.path[-5:] for file in second.skipped] == [os.fsdecode(b"\xe9.jpg")]
     assert Path("s/1/report.html").read_text("utf-8")
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_each_module_works_without_the_other():
+    data = cnn_lab.ImageData(cnn_lab.configure(*SMOKE, "augment=mixup"))
+    images, labels = next(iter(data.train_dataloader()))
+    assert (images.shape, images.dtype, labels.shape) == ((16, 32, 32, 3), torch.uint8, (16, 11))
+
+    classifier = cnn_lab.Classifier.for_data(data)
+    before = classifier.loss(classifier(images), labels)
+    loader = torch.utils.data.DataLoader(list(zip(images, labels, strict=True)), batch_size=8)
+    options = {"accumulate_grad_batches": 2, "gradient_clip_val": 1, "limit_val_batches": 0}
+    pl.Trainer(max_epochs=10, accelerator="cpu", logger=False, **options).fit(classifier, loader)
+    assert classifier.loss(classifier(images), labels) < 0.9 * before
+
+
+def test_a_batch_is_applied_on_the_device_that_it_is_sent_to():
+    data = cnn_lab.ImageData(cnn_lab.configure(*SMOKE, "augment=strong"))
+    batch = next(iter(data.train_dataloader()))
+    images, labels = batch.to(torch.device("meta")).apply()  # reading any value there would raise
+    assert (images.device.type, images.shape, labels.shape) == ("meta", (16, 32, 32, 3), (16, 11))

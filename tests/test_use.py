@@ -18,10 +18,10 @@ import cnn_lab
 from cnn_lab.cli.arguments import parse_arguments
 from cnn_lab.cli.commands import COMMANDS
 from cnn_lab.data.images import decode
-from cnn_lab.errors import UserError
 from cnn_lab.inference import export
 from cnn_lab.inference.explain import grad_cam
-from cnn_lab.runs import RunFolder
+from cnn_lab.runs.folder import RunFolder
+from cnn_lab.system.errors import UserError
 
 CLASSES = ["=red", "green, lime", "青"]  # in the order of the channels
 QUICK = ("data.batch_size=8", "data.val_fraction=0.25", "trainer.threads=1", "trainer.max_epochs=4")
@@ -136,8 +136,11 @@ def test_eval_follows_the_split_when_the_data_has_moved_and_grown(cli, run, phot
     assert found["val"] == pytest.approx(run.result.val, rel=1e-5)
 
 
-def test_an_unfinished_run_tells_its_moved_data_from_other_data(cli, run, photos, others):
+@pytest.mark.parametrize("digests", [True, False])
+def test_an_unfinished_run_tells_its_moved_data_from_other_data(cli, run, photos, others, digests):
     unfinished = RunFolder(shutil.copytree(run, "unfinished"))
+    if not digests:  # as the first runs were stored
+        unfinished.write_split([row._replace(digest=None) for row in run.read_split()])
     unfinished.write_result(run.result.model_copy(update={"status": "interrupted", "val": None}))
     found = scores(cli, unfinished, f"data.root={shutil.copytree(photos, 'moved')}")
     assert (found["val"], found["test"]) == (pytest.approx(run.result.val, rel=1e-5), None)

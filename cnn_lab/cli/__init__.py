@@ -5,17 +5,17 @@ import os
 import sys
 from typing import NoReturn
 
-from cnn_lab import process
 from cnn_lab.cli.arguments import parse_arguments
-from cnn_lab.errors import UserError
-from cnn_lab.signals import Interrupted, raise_on_signals
+from cnn_lab.system import process
+from cnn_lab.system.errors import UserError
+from cnn_lab.system.signals import Interrupted, raise_on_signals
 
 
 def main() -> NoReturn:
     ended: list[int] = []
     atexit.register(_leave, ended)  # first, so that it runs after every library's own handler
     raise_on_signals()
-    process.own()
+    process.allow_tuning()
     for stream in (sys.stdout, sys.stderr):
         stream.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     try:

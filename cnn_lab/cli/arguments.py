@@ -4,7 +4,7 @@ import argparse
 import textwrap
 from pathlib import Path
 
-from cnn_lab.errors import UserError, suggest
+from cnn_lab.system.errors import UserError, suggest
 
 SUMMARIES = {
     "describe": ("[KEY=VALUE...]", "show shapes and data, without training"),

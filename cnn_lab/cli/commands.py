@@ -1,21 +1,25 @@
-"""The commands that train. Each imports torch only once its settings have been checked."""
+"""Each command as a call. It imports what it needs, and torch only after its quick checks."""
 
+import os
 from argparse import Namespace
 from collections.abc import Callable
+from pathlib import Path
 
 import yaml
 from omegaconf import OmegaConf
 
 from cnn_lab import api
-from cnn_lab.cli import use
-from cnn_lab.errors import UserError, suggest
-from cnn_lab.process import importing_torch
-from cnn_lab.ranks import is_writer
-from cnn_lab.resume import resume
-from cnn_lab.runs import RunFolder
+from cnn_lab.runs.folder import RunFolder
+from cnn_lab.runs.sweep import SweepFolder
 from cnn_lab.settings.compose import Composer
-from cnn_lab.settings.overrides import Axis, Overrides, parse
-from cnn_lab.sweeps.folder import SweepFolder
+from cnn_lab.settings.hydra_adapter import Axis
+from cnn_lab.settings.overrides import Overrides, parse
+from cnn_lab.system.console import console, stderr
+from cnn_lab.system.errors import UserError, suggest
+from cnn_lab.system.process import importing_torch
+from cnn_lab.system.ranks import is_writer
+from cnn_lab.system.text import shown
+from cnn_lab.training.resume import resume
 
 
 def _composer(arguments: Namespace) -> Composer:
@@ -55,11 +59,11 @@ def describe_command(arguments: Namespace) -> int:
 
     from cnn_lab.data.sources import load_dataset
 
-    dataset = load_dataset(settings.data, settings.model.image_size)
+    dataset = load_dataset(settings.data, settings.model.size)
 
     with importing_torch():
-        from cnn_lab.describe import describe
         from cnn_lab.network import Network
+        from cnn_lab.report.describe import describe
     describe(settings, dataset, Network(settings.model, len(dataset.classes)))
     return 0
 
@@ -82,13 +86,67 @@ def repeat_command(arguments: Namespace) -> int:
     return _status(api.start_run(composer.revise(stored, overrides), overrides, composer))
 
 
+def eval_command(arguments: Namespace) -> int:
+    from cnn_lab.inference.evaluate import evaluate
+
+    run, overrides = RunFolder(arguments.run), parse(arguments.overrides)
+    evaluate(run, overrides, _composer(arguments), arguments.trust_code, arguments.json)
+    return 0
+
+
+def predict_command(arguments: Namespace) -> int:
+    folder = arguments.explain
+    if arguments.top is not None and arguments.top < 1:
+        raise UserError(f"--top must be 1 or more, not {arguments.top}.")
+    if not any(map(os.path.lexists, arguments.paths)):
+        raise UserError(f"{arguments.paths[0]} does not exist. Name images, or folders of them.")
+    if folder and folder.exists() and not folder.is_dir():
+        raise UserError(f"--explain {folder} is a file. Name a folder for the pictures.")
+    model = api.load(arguments.run, arguments.trust_code)
+
+    from cnn_lab.inference.predict import print_predictions
+
+    return int(not print_predictions(model, arguments.paths, arguments.top, folder))
+
+
+def export_command(arguments: Namespace) -> int:
+    file = _output_file(arguments.file, ".onnx")
+    model = api.load(arguments.run, arguments.trust_code)
+
+    from cnn_lab.inference.export import ExportError, describe_export, export
+
+    try:
+        with importing_torch():  # the exporter imports as much again
+            difference = export(model, file)
+    except ExportError as error:
+        stderr.print(f"Error: {error}\n{shown(file)} was not written.")
+        return 1
+    console.print(describe_export(model, file, difference))
+    return 0
+
+
+def report_command(arguments: Namespace) -> int:
+    from cnn_lab.report.write import write_report
+
+    page = arguments.output and _output_file(arguments.output, ".html")
+    write_report(arguments.folders, page, arguments.trust_code)
+    return 0
+
+
+def _output_file(file: Path, suffix: str) -> Path:
+    """Checked so that a slip in the order of the words overwrites nothing of value."""
+    if file.suffix.lower() != suffix or file.is_dir():
+        raise UserError(f"Cannot write to {shown(file)}. Name a file that ends in {suffix}.")
+    return file.absolute()
+
+
 COMMANDS: dict[str, Callable[[Namespace], int]] = {
     "train": train_command,
     "describe": describe_command,
     "resume": resume_command,
     "repeat": repeat_command,
-    "eval": use.eval_command,
-    "predict": use.predict_command,
-    "export": use.export_command,
-    "report": use.report_command,
+    "eval": eval_command,
+    "predict": predict_command,
+    "export": export_command,
+    "report": report_command,
 }

@@ -17,12 +17,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from cnn_lab.console import progress_bar
 from cnn_lab.data.home import writing
 from cnn_lab.data.images import Decoded, decode_many
-from cnn_lab.errors import UserError
 from cnn_lab.settings.data import Resize
-from cnn_lab.storage import atomic_write, data_home, write_text
+from cnn_lab.settings.size import Size
+from cnn_lab.system.console import progress_bar
+from cnn_lab.system.errors import UserError
+from cnn_lab.system.storage import atomic_write, data_home, write_text
 
 VERSION = 1
 """Raise this when the decoder's pixels or the index change."""
@@ -49,7 +50,7 @@ def stamp(path: str | Path) -> str:
 
 
 def cached_files(
-    root: Path, paths: list[str], size: int, resize: Resize
+    root: Path, paths: list[str], size: Size, resize: Resize
 ) -> tuple[np.ndarray, list[Entry]]:
     """The pixels, and each path's entry. The array may hold rows that no entry names."""
     stamps = {path: stamp(_joined(root, path)) for path in paths}
@@ -64,12 +65,12 @@ def cached_files(
 
 
 def cached_array(
-    root: Path, version: str, count: int, size: int, make: Callable[[], Iterable[np.ndarray]]
+    root: Path, version: str, count: int, size: Size, make: Callable[[], Iterable[np.ndarray]]
 ) -> np.ndarray:
     """The `count` images that `make` yields, made again only when `version` changes."""
     with _claimed(root, size, "array") as folder:
         file = folder / f"{_short_hash(version)}.pixels"
-        if not file.is_file() or file.stat().st_size != count * size * size * 3:
+        if not file.is_file() or file.stat().st_size != count * size.pixels * 3:
             _remove_all_but(file)
             _check_room(folder, count, size)
             with atomic_write(file) as output:
@@ -78,8 +79,8 @@ def cached_array(
 
 
 class _FileCache:
-    def __init__(self, folder: Path, size: int) -> None:
-        self.folder, self.size, self.row_bytes = folder, size, size * size * 3
+    def __init__(self, folder: Path, size: Size) -> None:
+        self.folder, self.size, self.row_bytes = folder, size, size.pixels * 3
         self.index = folder / "index.json"
         try:
             stored = json.loads(self.index.read_bytes())
@@ -145,9 +146,10 @@ class _FileCache:
 
 
 @contextmanager
-def _claimed(root: Path, size: int, kind: str) -> Iterator[Path]:
+def _claimed(root: Path, size: Size, kind: str) -> Iterator[Path]:
     source = os.fsencode(root.resolve())
-    folder = data_home() / "decoded" / f"{_short_hash(f'{VERSION} {source!r}')}-{size}-{kind}"
+    sides = "x".join(map(str, dict.fromkeys(size)))  # a square is named by one number
+    folder = data_home() / "decoded" / f"{_short_hash(f'{VERSION} {source!r}')}-{sides}-{kind}"
     with writing(folder):
         if not (folder / "source").is_file():
             _remove_orphans(folder.parent)
@@ -171,8 +173,8 @@ def _remove_all_but(keep: Path) -> None:
                 file.unlink()
 
 
-def _check_room(folder: Path, count: int, size: int) -> None:
-    needed, free = count * size * size * 3, shutil.disk_usage(folder).free
+def _check_room(folder: Path, count: int, size: Size) -> None:
+    needed, free = count * size.pixels * 3, shutil.disk_usage(folder).free
     if needed > free:
         raise UserError(
             f"{count:,} images of {size} px need {needed / 1e9:.1f} GB in {folder.parent}, which "
@@ -180,8 +182,8 @@ def _check_room(folder: Path, count: int, size: int) -> None:
         )
 
 
-def _mapped(file: Path, count: int, size: int) -> np.ndarray:
-    shape = (count, size, size, 3)
+def _mapped(file: Path, count: int, size: Size) -> np.ndarray:
+    shape = (count, *size.shape)
     return (
         np.asarray(np.memmap(file, np.uint8, "r", shape=shape)) if count else np.empty(shape, "B")
     )

@@ -1,20 +1,27 @@
 """What every source yields: uint8 images, labels, class names and the split."""
 
+import hashlib
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 import numpy as np
 
-from cnn_lab.errors import UserError
-from cnn_lab.runs import Skipped, SplitName, SplitRow
+from cnn_lab.data.listing import class_key
+from cnn_lab.runs.result import Skipped
+from cnn_lab.runs.split import SplitName, SplitRow
+from cnn_lab.settings.size import Size
+from cnn_lab.system.errors import UserError, suggest
+from cnn_lab.system.text import some
+from cnn_lab.task import Task
 
 
 @dataclass(frozen=True)
 class Dataset:
-    classes: list[str]
+    task: Task
     pixels: np.ndarray
-    """(images, side, side, 3) uint8, often memory-mapped: index it, never copy it whole."""
+    """(images, height, width, 3) uint8, often memory-mapped: index it, never copy it whole."""
     labels: np.ndarray
-    """int64 class indices, or (images, classes) of 0 and 1 for multi-label data."""
+    """Each row's label, as the task encodes it."""
     splits: dict[SplitName, np.ndarray]
     """The rows of `pixels` and `labels` in train, val and test; any but train may be empty.
 
@@ -25,18 +32,37 @@ class Dataset:
     digests: np.ndarray | None = None
     """For files, a number that each row shares with the copies of its image."""
     skipped: list[Skipped] = field(default_factory=list)
+    origin: str = "The data"
+    """The setting that names the data, as messages show it."""
     source_size: str = ""
     """The images' size before resizing, in words for the run's first lines."""
     notes: list[str] = field(default_factory=list)
     """Sentences on what a careful person would check: duplicates, conflicts, guesses made."""
 
     @property
-    def multi_label(self) -> bool:
-        return self.labels.ndim == 2
+    def classes(self) -> list[str]:
+        return self.task.classes
+
+    @property
+    def size(self) -> Size:
+        return Size(*self.pixels.shape[1:3])
+
+    @property
+    def rows(self) -> np.ndarray:
+        """The rows of all splits."""
+        return np.concatenate(list(self.splits.values()))
 
     @property
     def counts(self) -> dict[SplitName, int]:
         return {name: len(rows) for name, rows in self.splits.items()}
+
+    @property
+    def fingerprint(self) -> str | None:
+        """Where images are not files, a hash of every label and of a few hundred images."""
+        if self.paths is not None:
+            return None
+        spaced = self.pixels[:: 1 + len(self.pixels) // 256]
+        return hashlib.sha256(self.labels.tobytes() + spaced.tobytes()).hexdigest()[:16]
 
     def require_counts(self, recorded: dict[SplitName, int]) -> None:
         if any(self.counts[split] != count for split, count in recorded.items()):
@@ -46,21 +72,39 @@ class Dataset:
             )
 
     def class_counts(self, split: SplitName) -> np.ndarray:
-        labels = self.labels[self.splits[split]]
-        if self.multi_label:
-            return labels.sum(0, dtype=np.int64)
-        return np.bincount(labels, minlength=len(self.classes))
+        return self.task.counts(self.labels[self.splits[split]])
+
+    def sample(self, count: int) -> np.ndarray:
+        """The same few training images on every call."""
+        return self.pixels[np.random.default_rng(0).permutation(self.splits["train"])[:count]]
 
     def split_rows(self) -> list[SplitRow]:
-        """The contents of `split.csv`; empty where images are not files."""
-        if self.paths is None:
+        """The contents of `split.csv`, which is empty where images are not files."""
+        if self.paths is None or self.digests is None:
             return []
+        digests = self.digests.tolist()
         return [
-            SplitRow(self.paths[row], self.label_names(row), split)
+            SplitRow(self.paths[row], self.label_names(row), split, digests[row])
             for split, rows in self.splits.items()
-            for row in rows
+            for row in rows.tolist()
         ]
 
     def label_names(self, row: int) -> tuple[str, ...]:
-        indices = self.labels[row].nonzero()[0] if self.multi_label else [self.labels[row]]
-        return tuple(self.classes[index] for index in indices)
+        return self.task.names(self.labels[row])
+
+
+def encode_labels(
+    task: Task, names: Iterable[tuple[str, ...]], rows: np.ndarray, total: int
+) -> np.ndarray:
+    """Labels for `total` rows, of which `rows` have these class names."""
+    names, by_key = list(names), {class_key(name): i for i, name in enumerate(task.classes)}
+    index_of = {name: by_key.get(class_key(name), -1) for name in set().union(*names)}
+    if unknown := sorted(name for name, index in index_of.items() if index < 0):
+        raise UserError(
+            f"The run was not trained on the class {some(unknown, 10)}. "
+            f"{suggest(unknown[0], task.classes)}"
+        )
+    encoded = task.encode([[index_of[name] for name in each] for each in names])
+    labels = np.zeros((total, *encoded.shape[1:]), encoded.dtype)
+    labels[rows] = encoded
+    return labels

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import filelock
 
-from cnn_lab.errors import UserError
+from cnn_lab.system.errors import UserError
 
 
 @contextmanager

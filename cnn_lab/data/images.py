@@ -1,4 +1,4 @@
-"""The one decoder: a file, a Pillow image or an array becomes an upright square of uint8 RGB."""
+"""The one decoder: a file, a Pillow image or an array becomes upright uint8 RGB of one size."""
 
 import errno
 import hashlib
@@ -16,8 +16,9 @@ from typing import BinaryIO, NamedTuple
 import numpy as np
 from PIL import Image, ImageOps, JpegImagePlugin, UnidentifiedImageError
 
-from cnn_lab.hardware import available_cores
 from cnn_lab.settings.data import Resize
+from cnn_lab.settings.size import Size
+from cnn_lab.system.hardware import available_cores
 
 Source = Path | str | Image.Image | np.ndarray
 
@@ -26,9 +27,8 @@ BACKGROUND = "white"
 # Pillow knows more, among them EPS, which it would hand to Ghostscript.
 _FORMATS = ("PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "PPM", "JPEG2000")
 _LEAST_DRAFTED_SIDE = 256
-_LEAST_THREADED_PIXELS = (
-    96**2
-)  # on fewer, threads lose more to the interpreter's lock than they gain
+# On smaller images, threads lose more to the interpreter's lock than they gain.
+_LEAST_THREADED_PIXELS = 96**2
 
 
 class UnreadableImage(Exception):
@@ -46,16 +46,16 @@ class Decoded(NamedTuple):
     height: int
 
 
-def decode(source: Source, size: int, resize: Resize) -> np.ndarray:
-    """(size, size, 3) uint8. Raises `UnreadableImage`."""
-    result = next(decode_many([source], size, resize))
+def decode(source: Source, size: Size | int, resize: Resize) -> np.ndarray:
+    """The image as (height, width, 3) uint8. Raises `UnreadableImage`."""
+    result = next(decode_many([source], Size.of(size), resize))
     if isinstance(result, UnreadableImage):
         raise result
     return result.pixels
 
 
 def decode_many(
-    sources: Iterable[Source], size: int, resize: Resize
+    sources: Iterable[Source], size: Size, resize: Resize
 ) -> Iterator[Decoded | UnreadableImage]:
     """Decode on all cores, in order, holding a few dozen images for each core."""
 
@@ -82,11 +82,11 @@ def decode_many(
                 parts = [work(queue)] if small else pool.map(work, [queue] * min(cores, len(chunk)))
                 results = {key: result for part in parts for key, result in part.items()}
             read = sum(r.width * r.height for r in results.values() if isinstance(r, Decoded))
-            small = read / len(results) + size**2 / 4 < _LEAST_THREADED_PIXELS
+            small = read / len(results) + size.pixels / 4 < _LEAST_THREADED_PIXELS
             yield from (results[id(source)] for source in chunk)
 
 
-def _decode(source: Source, size: int, resize: Resize) -> Decoded:
+def _decode(source: Source, size: Size, resize: Resize) -> Decoded:
     if isinstance(source, np.ndarray):
         source = _from_array(source)
     if isinstance(source, Image.Image):
@@ -102,7 +102,7 @@ def _decode(source: Source, size: int, resize: Resize) -> Decoded:
         return _fit(_rgb(_upright(image)), size, resize)
 
 
-def _decode_jpeg(content: bytes, size: int, resize: Resize) -> Decoded:
+def _decode_jpeg(content: bytes, size: Size, resize: Resize) -> Decoded:
     # `Image.open` would refuse a phone's 200-megapixel photo, which drafts cheaply.
     image = JpegImagePlugin.JpegImageFile(stream := io.BytesIO(content))
     _check_size(image.size)
@@ -111,7 +111,7 @@ def _decode_jpeg(content: bytes, size: int, resize: Resize) -> Decoded:
     if min(image.size) >= _LEAST_DRAFTED_SIDE:
         # A draft's pixels depend on `size`, so what follows the metadata names this image.
         identity = _digest(stream.read(), image.size), *image.size
-        image.draft("RGB", (size, size))
+        image.draft("RGB", (max(size),) * 2)  # the image may still be turned
     return _fit(_rgb(_upright(image)), size, resize, identity)
 
 
@@ -175,12 +175,13 @@ def _rgb(image: Image.Image) -> Image.Image:
 
 
 def _fit(
-    image: Image.Image, size: int, resize: Resize, identity: tuple[int, int, int] | None = None
+    image: Image.Image, size: Size, resize: Resize, identity: tuple[int, int, int] | None = None
 ) -> Decoded:
     width, height = image.size
-    left, top = max(width - height, 0) / 2, max(height - width, 0) / 2
+    aspect = size.width / size.height
+    left, top = max(width - height * aspect, 0) / 2, max(height - width / aspect, 0) / 2
     box = (left, top, width - left, height - top) if resize == "crop" else None
-    pixels = np.asarray(image.resize((size, size), Image.Resampling.BILINEAR, box))
+    pixels = np.asarray(image.resize(size.pillow, Image.Resampling.BILINEAR, box))
     return Decoded(pixels, *(identity or (_digest(image.tobytes(), image.size), width, height)))
 
 

@@ -2,11 +2,12 @@
 
 import unicodedata
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from cnn_lab.runs import Skipped, SplitName, SplitRow
+from cnn_lab.runs.result import Skipped
+from cnn_lab.runs.split import SplitName, SplitRow
 
 SPLIT_WORDS: dict[str, SplitName] = {
     **dict.fromkeys(("train", "training"), "train"),
@@ -17,11 +18,23 @@ SPLIT_WORDS: dict[str, SplitName] = {
 
 @dataclass
 class Listing:
-    root: Path
     files: list[SplitRow]
     """Data with no splits of its own is all in `train`."""
     notes: list[str] = field(default_factory=list)
     skipped: list[Skipped] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Files:
+    """What a source gives when its images are files. They are decoded and cached for it."""
+
+    root: Path
+    origin: str
+    """The setting that names the data, as messages show it."""
+    list: Callable[[Collection[str]], Listing]
+    """Lists the files. It is given a trained model's classes, or none for a new run."""
+    multi_label: bool = False
+    """True makes the data multi-label even if every image has exactly one label."""
 
 
 def folded(name: str) -> str:

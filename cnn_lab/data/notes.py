@@ -5,12 +5,12 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from cnn_lab.console import counted, some
 from cnn_lab.data.cache import Entry
 from cnn_lab.data.dataset import Dataset
 from cnn_lab.data.listing import class_key, usual_spellings
-from cnn_lab.runs import SplitName, SplitRow
+from cnn_lab.runs.split import SplitName, SplitRow
 from cnn_lab.settings.data import DataSettings
+from cnn_lab.system.text import counted, some
 
 FEW_TO_VALIDATE = 20
 

@@ -1,18 +1,43 @@
 """Choose the validation images: stratified, from their content and `data.split_seed` alone."""
 
+from dataclasses import replace
+
 import numpy as np
 
-from cnn_lab.errors import UserError
+from cnn_lab.data import notes
+from cnn_lab.data.dataset import Dataset
 from cnn_lab.settings.data import DataSettings
+from cnn_lab.system.errors import UserError
+from cnn_lab.system.text import some
 
 
-def held_out(labels: np.ndarray, digests: np.ndarray, data: DataSettings) -> np.ndarray:
+def for_training(dataset: Dataset, data: DataSettings) -> Dataset:
+    """Check that the data can be trained on, and give it validation images if it has none."""
+    if len(dataset.classes) < 2:
+        raise UserError(
+            f"Training needs at least two classes, and {dataset.origin} has only "
+            f"{some(dataset.classes) or 'unlabelled images'}. Add images of another class."
+        )
+    if not dataset.counts["train"]:
+        raise UserError(f"{dataset.origin} has no labelled images in a train split.")
+    if data.folds or not dataset.counts["val"]:
+        # Folds are cut from the training and validation images together.
+        rows = np.concatenate([dataset.splits["train"], dataset.splits["val"]])
+        digests = rows if dataset.digests is None else dataset.digests[rows]
+        held = held_out(dataset.task.strata(dataset.labels[rows]), digests, data)
+        dataset = replace(
+            dataset, splits=dataset.splits | {"train": rows[~held], "val": rows[held]}
+        )
+    return replace(dataset, notes=[*dataset.notes, *notes.on_split(dataset, data)])
+
+
+def held_out(strata_of_images: np.ndarray, digests: np.ndarray, data: DataSettings) -> np.ndarray:
     """True for each image that goes to validation. Images that share a digest go together."""
     if not (data.folds or data.val_fraction):
-        return np.zeros(len(labels), bool)
+        return np.zeros(len(digests), bool)
     distinct, group_of = np.unique(digests, return_inverse=True)
     strata = np.full(len(distinct), np.iinfo(np.int64).max)
-    np.minimum.at(strata, group_of, _strata(labels))
+    np.minimum.at(strata, group_of, strata_of_images)
     order = np.lexsort((scrambled(distinct, data.split_seed), strata))
     _, first, sizes = np.unique(strata[order], return_index=True, return_counts=True)
 
@@ -37,14 +62,3 @@ def scrambled(values: np.ndarray, seed: int) -> np.ndarray:
     mixed = (mixed ^ (mixed >> 30)) * np.uint64(0xBF58476D1CE4E5B9)
     mixed = (mixed ^ (mixed >> 27)) * np.uint64(0x94D049BB133111EB)
     return mixed ^ (mixed >> 31)
-
-
-def _strata(labels: np.ndarray) -> np.ndarray:
-    """An image with several labels counts under its rarest; one with none, apart."""
-    if labels.ndim == 1:
-        return labels
-    places = labels.sum(0).argsort(kind="stable").argsort()
-    images, classes = labels.nonzero()
-    strata = np.full(len(labels), len(places))
-    np.minimum.at(strata, images, places[classes])
-    return strata

@@ -29,7 +29,10 @@ def grad_cam(model: Model, images: np.ndarray, classes: Sequence[int]) -> np.nda
     def keep(_: str, output: object) -> None:
         if not isinstance(output, Tensor) or output.dim() != 4 or not output.requires_grad:
             return
-        if output.shape[2] == output.shape[3] > 1 or not maps:
+        # A transformer's attention and channels-last maps have four dimensions too.
+        height, width = output.shape[2:]
+        skew = abs(height * model.size.width - width * model.size.height)
+        if (skew < max(model.size) and height * width > 1) or not maps:
             maps[:] = [output]
 
     with watching(model.network.named_modules(), keep), torch.enable_grad():
@@ -41,19 +44,21 @@ def grad_cam(model: Model, images: np.ndarray, classes: Sequence[int]) -> np.nda
     # Each place keeps its own gradient. Under global average pooling that changes nothing; under a
     # dense block, whose weights differ by place, their mean would often leave the map blank.
     heat = (gradients * features.detach()).sum(1).nan_to_num()
-    heat = F.adaptive_avg_pool2d(heat, min(FINEST_MAP, heat.shape[1])).relu()
+    height, width = (min(FINEST_MAP, side) for side in heat.shape[1:])
+    heat = F.adaptive_avg_pool2d(heat, (height, width)).relu()
     return (heat / heat.amax((1, 2), keepdim=True).clamp(min=1e-30)).cpu().numpy()
 
 
 def overlay(pixels: np.ndarray, heat: np.ndarray, side: int) -> Image.Image:
-    """The image beside a grey copy that glows where `heat` is high, each `side` pixels wide."""
-    size, smooth = (side, side), Image.Resampling.BICUBIC
+    """The image beside a grey copy that glows where `heat` is high, each `side` pixels long."""
+    height, width = (max(1, length * side // max(pixels.shape[:2])) for length in pixels.shape[:2])
+    size, smooth = (width, height), Image.Resampling.BICUBIC
     picture = Image.fromarray(pixels).resize(size, smooth)
     level = Image.fromarray((255 * heat).astype(np.uint8)).resize(size, smooth)
     glow = ImageOps.colorize(level, black="#0b0b3b", mid="#d6336c", white="#ffe94d")
-    pair = Image.new("RGB", (2 * side, side))
+    pair = Image.new("RGB", (2 * width, height))
     pair.paste(picture)
-    pair.paste(Image.blend(picture.convert("L").convert("RGB"), glow, 0.6), (side, 0))
+    pair.paste(Image.blend(picture.convert("L").convert("RGB"), glow, 0.6), (width, 0))
     return pair
 
 

@@ -14,11 +14,13 @@ import torch
 from PIL import Image
 from torch import Tensor, nn
 
-from cnn_lab.data.augment import mean_over_views
 from cnn_lab.data.images import BACKGROUND
-from cnn_lab.errors import import_extra
 from cnn_lab.inference.model import Model
-from cnn_lab.storage import atomic_write
+from cnn_lab.inference.views import mean_over_views
+from cnn_lab.settings.size import Size
+from cnn_lab.system.errors import import_extra
+from cnn_lab.system.storage import atomic_write
+from cnn_lab.system.text import shown
 
 TOLERANCE = 1e-3  # of a probability
 
@@ -43,7 +45,7 @@ def export(model: Model, path: Path) -> float:
     import_extra("onnxscript", "export")
     onnxruntime = import_extra("onnxruntime", "export")
     model.network.cpu()
-    images = _check_images(model.settings.model.image_size)
+    images = _check_images(model.size)
     options = onnxruntime.SessionOptions()
     options.log_severity_level = 3
     try:
@@ -70,6 +72,15 @@ def export(model: Model, path: Path) -> float:
     return difference
 
 
+def describe_export(model: Model, path: Path, difference: float) -> str:
+    height, width = model.size
+    return (
+        f"Wrote {shown(path)} ({path.stat().st_size / 1e6:,.2f} MB): uint8 images "
+        f"(batch, {height}, {width}, 3) in, probabilities (batch, {len(model.classes)}) out.\n"
+        f"Checked with onnxruntime: it differs from torch by at most {difference:.1g}."
+    )
+
+
 def _convert(model: Model, example: Tensor) -> bytes:
     with _quiet():
         program = torch.onnx.export(
@@ -90,18 +101,20 @@ def _convert(model: Model, example: Tensor) -> bytes:
         resize=model.settings.data.resize,
         interpolation="bilinear, antialiased",
         background=BACKGROUND,
-        activation="softmax" if model.loss.is_softmax else "sigmoid",
-        multi_label=json.dumps(model.multi_label),
+        activation="softmax" if model.settings.loss.picks_one_class else "sigmoid",
+        multi_label=json.dumps(model.task.multi_label),
         tta=model.settings.trainer.tta,
     )
     return program.model_proto.SerializeToString()
 
 
-def _check_images(side: int) -> np.ndarray:
+def _check_images(size: Size) -> np.ndarray:
     """Noise from coarse to fine, since fine noise alone all looks the same to a network."""
     random = np.random.default_rng(0)
-    noise = (random.integers(0, 256, (n, n, 3), np.uint8) for n in (2, 3, 4, 6, 8, 12, 16, side))
-    return np.stack([np.asarray(Image.fromarray(each).resize((side, side))) for each in noise])
+    noise = (
+        random.integers(0, 256, (n, n, 3), np.uint8) for n in (2, 3, 4, 6, 8, 12, 16, max(size))
+    )
+    return np.stack([np.asarray(Image.fromarray(each).resize(size.pillow)) for each in noise])
 
 
 @contextmanager

@@ -13,18 +13,20 @@ import torch
 from PIL import Image
 from torch import Tensor, nn
 
-from cnn_lab.data.augment import mean_over_views
 from cnn_lab.data.dataset import Dataset
-from cnn_lab.data.folder import find_images
 from cnn_lab.data.images import Decoded, Source, decode_many
-from cnn_lab.errors import UserError
+from cnn_lab.data.scan import find_images
+from cnn_lab.fast.accelerate import accelerate
+from cnn_lab.inference.views import mean_over_views
 from cnn_lab.network import Network
-from cnn_lab.network.fast import accelerate
-from cnn_lab.runs import SCORED, RunFolder, Scores, SplitName
+from cnn_lab.runs import checkpoints
+from cnn_lab.runs.folder import RunFolder
+from cnn_lab.runs.result import Scores
+from cnn_lab.runs.split import SCORED, SplitName
 from cnn_lab.settings import Settings
-from cnn_lab.training import checkpoints
-from cnn_lab.training.losses import Loss
-from cnn_lab.training.scores import THRESHOLD, score
+from cnn_lab.system.errors import UserError
+from cnn_lab.system.hardware import choose_device
+from cnn_lab.task.losses import Loss
 
 BATCH_PIXELS = 2**18
 
@@ -55,39 +57,44 @@ class Scored(NamedTuple):
 
 
 class Model:
-    def __init__(self, run: RunFolder, settings: Settings, device: str | None = None) -> None:
-        self.settings, self.classes = settings, run.result.classes
-        self.multi_label = run.result.metric == "map"
-        self.batch_size = max(1, min(256, BATCH_PIXELS // settings.model.image_size**2))
+    def __init__(
+        self,
+        run: RunFolder,
+        settings: Settings,
+        accelerator: str = "auto",
+        batch_size: int | None = None,
+    ) -> None:
+        self.settings, self.size, self.task = settings, settings.model.size, run.result.task
+        self.classes = self.task.classes
+        self.batch_size = batch_size or max(1, min(256, BATCH_PIXELS // self.size.pixels))
         weights = checkpoints.final_weights(run)
         with torch.random.fork_rng(devices=[]):
             self.network = Network(settings.model, len(self.classes))
-        self.loss = Loss(settings.loss, self.classes, self.multi_label)
+        self.loss = Loss(settings.loss, self.task)
         checkpoints.load_weights(
             nn.ModuleDict({"network": self.network, "loss": self.loss}), weights, run
         )
-        self.network.eval().to(device or ("cuda" if torch.cuda.is_available() else "cpu"))
+        self.network.eval().to(choose_device(accelerator))
 
     def tensor(self, pixels: np.ndarray) -> Tensor:
         return torch.tensor(pixels, device=self.network.normalize.mean.device)
 
     @torch.no_grad()
     def logits(self, pixels: np.ndarray) -> Tensor:
-        """For uint8 images (batch, side, side, 3), with the run's test-time augmentation."""
+        """For uint8 images (batch, height, width, 3), with the run's test-time augmentation."""
         trainer = self.settings.trainer
-        forward = accelerate(self.network) if trainer.fast_kernels else self.network
+        forward = accelerate(self.network, trainer.fast_kernels).forward
         return mean_over_views(forward, self.tensor(pixels), trainer.tta).cpu()
+
+    def score(self, dataset: Dataset, rows: np.ndarray) -> Scored:
+        batches = np.split(rows, range(self.batch_size, len(rows), self.batch_size))
+        logits = torch.cat([self.logits(dataset.pixels[batch]) for batch in batches])
+        return Scored(self.loss.score(logits, torch.from_numpy(dataset.labels[rows])), logits)
 
     def evaluate(self, dataset: Dataset) -> dict[SplitName, Scored]:
         """Score the validation and test images, as far as there are any."""
-        scored, size = {}, self.batch_size
-        for split in SCORED:
-            if len(rows := dataset.splits[split]):
-                batches = np.split(rows, range(size, len(rows), size))
-                logits = torch.cat([self.logits(dataset.pixels[batch]) for batch in batches])
-                labels = torch.from_numpy(dataset.labels[rows])
-                scored[split] = Scored(score(self.loss, logits, labels), logits)
-        return scored
+        splits = (split for split in SCORED if dataset.counts[split])
+        return {split: self.score(dataset, dataset.splits[split]) for split in splits}
 
     def predict(self, paths_or_images: Any, top: int | None = None) -> list[Prediction]:
         """One `Prediction` per image, for one or many files, folders, Pillow images or arrays.
@@ -109,7 +116,7 @@ class Model:
         if top is not None and top < 1:
             raise UserError(f"top must be 1 or more, not {top}.")
         sources, to_decode = itertools.tee(_sources(paths_or_images))
-        decoded = decode_many(to_decode, self.settings.model.image_size, self.settings.data.resize)
+        decoded = decode_many(to_decode, self.size, self.settings.data.resize)
         pairs = zip(sources, decoded, strict=True)
         while batch := list(itertools.islice(pairs, self.batch_size)):
             answers = self._answers([d.pixels for _, d in batch if isinstance(d, Decoded)], top)
@@ -125,9 +132,9 @@ class Model:
     def _answers(self, images: list[np.ndarray], top: int | None) -> Iterator[dict[str, float]]:
         logits = self.logits(np.stack(images))
         chances = self.loss.probabilities(logits).numpy()
-        counts = np.full(len(images), min(top or 1, len(self.classes)))
-        if self.multi_label and not top:
-            counts = (chances > THRESHOLD).sum(1)
+        counts = self.task.count_answers(logits.numpy())
+        if top:
+            counts = np.full(len(images), min(top, len(self.classes)))
         # By logit, as the scores are: a sigmoid rounds all large ones to 1.
         order = logits.argmax(1, True) if counts.max() == 1 else logits.topk(counts.max()).indices
         for ranking, row, count in zip(order.tolist(), chances, counts, strict=True):

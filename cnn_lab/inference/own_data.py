@@ -1,86 +1,80 @@
-"""A stored run's own data, wherever it now lies, told from other data."""
+"""Find a stored run's own data wherever it now lies, and tell it from other data."""
 
-import math
 from contextlib import suppress
 
 import numpy as np
 
 from cnn_lab.data.dataset import Dataset
-from cnn_lab.data.listing import class_key
-from cnn_lab.data.sources import load_dataset
-from cnn_lab.data.table import list_table
-from cnn_lab.errors import UserError
-from cnn_lab.inference.model import Model
-from cnn_lab.runs import SCORED, RunFolder, SplitRow
-from cnn_lab.settings.data import AnyData, Cifar10, Csv, DataSettings
-
-SAME_LOSS = 1e-4  # relative; another processor's rounding is far smaller
+from cnn_lab.data.listing import Files, class_key
+from cnn_lab.data.sources import load_dataset, read_source
+from cnn_lab.runs.folder import RunFolder
+from cnn_lab.runs.split import SCORED, SplitRow
+from cnn_lab.settings import Settings
+from cnn_lab.settings.data import DataSettings
+from cnn_lab.system.errors import UserError
 
 
-def find_own(run: RunFolder, model: Model, data: AnyData) -> Dataset | None:
+def find_own(run: RunFolder, stored: Settings, data: DataSettings) -> Dataset | None:
     """The run's validation and test images if `data` is its own, maybe in a new place."""
-    stored = model.settings.data
-    if _source(data) == _source(stored):
-        return load_own(run, model, data)
-    if isinstance(data, Cifar10) != isinstance(stored, Cifar10) or (
-        isinstance(data, Csv)
-        and _source(data, "root") != _source(stored, "root")  # another table
-        and not _labelled(run.read_split() or []) <= _labelled(list_table(data).files)
-    ):
+    if _source_keys(data) == _source_keys(stored.data):
+        return load_own(run, stored, data)
+    recorded, result = run.read_split() or [], run.result
+    source = read_source(data, stored.model.size)
+    if isinstance(source, Files) != bool(recorded):
+        return None
+    only_moved = _source_keys(data, "root") == _source_keys(stored.data, "root")
+    relisted = source.list(result.classes) if isinstance(source, Files) and not only_moved else None
+    if relisted and not _labelled(recorded) <= _labelled(relisted.files):
         return None
     with suppress(UserError):
-        as_trained = load_own(run, model, data.model_copy(update={"resize": stored.resize}))
-        if _has_same_content(run, model, as_trained):
-            return load_own(run, model, data)
+        # Two sets often share names such as `cat/1.jpg`, so the names are not enough.
+        dataset = load_own(run, stored, data)
+        if not recorded:
+            return dataset if result.fingerprint in (None, dataset.fingerprint) else None
+        if recorded[0].digest is None:
+            return dataset if _is_in_digest_order(dataset, stored, data, recorded) else None
+        return dataset if set(dataset.split_rows()) <= set(recorded) else None
     return None
 
 
-def _has_same_content(run: RunFolder, model: Model, dataset: Dataset) -> bool:
-    """Two sets often share names such as `cat/1.jpg`, so the names are not enough."""
-    result = run.result
-    if result.val or result.test:
-        return all(
-            math.isclose(now["loss"] or 0, then["loss"] or 0, rel_tol=SAME_LOSS, abs_tol=1e-7)
-            for split, (now, _) in model.evaluate(dataset).items()
-            if (then := getattr(result, split))
-        )
-    if dataset.digests is None:
-        return True
-    # An unfinished run has no scores, but `split.csv` lists images in the order of their digests.
-    steps = np.concatenate([np.diff(dataset.digests[dataset.splits[split]]) for split in SCORED])
-    joins = 1 if model.settings.data.folds else 0  # a fold draws on two such lists
-    return len(steps) > 0 and int((steps < 0).sum()) <= joins
-
-
-def load_own(run: RunFolder, model: Model, data: AnyData) -> Dataset:
+def load_own(run: RunFolder, stored: Settings, data: DataSettings) -> Dataset:
     recorded, result = run.read_split(), run.result
-    if recorded is None and not isinstance(data, Cifar10):
+    if recorded is None and isinstance(read_source(data, stored.model.size), Files):
         raise UserError(
             f"{run.split_file} is missing, so the run's validation images are unknown. "
             "Restore it, or score other data with data=folder data.root=DIR."
         )
     # Training images are not scored, so one that has gone since is no obstacle.
     scored = recorded and [row for row in recorded if row.split != "train"]
-    if isinstance(data, Csv):  # the scored images alone may happen to have one label each
-        data = data.model_copy(update={"multi_label": model.multi_label})
-    dataset = load_dataset(data, model.network.image_size, scored or recorded, model.classes)
+    dataset = load_dataset(data, stored.model.size, scored or recorded, result.task)
     dataset.require_counts({split: result.counts[split] for split in SCORED})
     return dataset
 
 
-def count_trained_on(run: RunFolder, model: Model, other: Dataset) -> int:
-    """How many of `other`'s images are copies of training images, if those are still at hand."""
+def count_trained_on(run: RunFolder, stored: Settings, other: Dataset) -> int:
+    """How many of `other`'s images are copies of the run's training images."""
     training = [row for row in run.read_split() or [] if row.split == "train"]
-    with suppress(UserError):
-        if training and other.digests is not None:
-            own = load_dataset(model.settings.data, model.network.image_size, training)
-            assert own.digests is not None
-            seen = own.digests[own.splits["train"]]
-            return int(np.isin(other.digests[other.splits["test"]], seen).sum())
-    return 0
+    if training and training[0].digest is None:
+        with suppress(UserError):  # the images may have gone
+            training = load_dataset(stored.data, stored.model.size, training).split_rows()
+    seen = {row.digest for row in training}
+    return sum(row.digest in seen for row in other.split_rows())
 
 
-def _source(data: AnyData, *ignored: str) -> dict[str, object]:
+def _is_in_digest_order(
+    scored: Dataset, stored: Settings, data: DataSettings, recorded: list[SplitRow]
+) -> bool:
+    """The first runs stored no digests, but listed each split's images in the order of theirs."""
+    dataset = scored
+    with suppress(UserError):  # the training images are more evidence, if they are there
+        dataset = load_dataset(data, stored.model.size, recorded, scored.task)
+    assert dataset.digests is not None
+    steps = np.concatenate([np.diff(dataset.digests[rows]) for rows in dataset.splits.values()])
+    joins = 2 if stored.data.folds else 0  # both sides of a fold draw on two such lists
+    return len(steps) > 0 and int((steps < 0).sum()) <= joins
+
+
+def _source_keys(data: DataSettings, *ignored: str) -> dict[str, object]:
     """The keys that say which images and labels are meant."""
     return data.model_dump(exclude={*DataSettings.model_fields, *ignored} - {"type"})
 

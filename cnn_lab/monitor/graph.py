@@ -43,7 +43,7 @@ def block_graph(network: Network) -> GraphDef:
             source = node(scope + block.activation, block.activation, block.out_shape, source)
         return source
 
-    side = network.image_size
-    pixels = node("input/pixels", "Placeholder", (side, side, 3))
-    add_chain(network.blocks, "", node("input/normalize", "normalize", (3, side, side), pixels))
+    size = network.image_size
+    pixels = node("input/pixels", "Placeholder", size.shape)
+    add_chain(network.blocks, "", node("input/normalize", "normalize", (3, *size), pixels))
     return graph

@@ -10,7 +10,9 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from cnn_lab.data.dataset import Dataset
-from cnn_lab.runs import BlockMeasurement, Finding, Health, Measurement, SplitName
+from cnn_lab.runs.measurements import BlockMeasurement, Measurement
+from cnn_lab.runs.result import Finding, Health
+from cnn_lab.runs.split import SplitName
 from cnn_lab.settings import Settings
 from cnn_lab.settings.blocks import Layer
 from cnn_lab.settings.model import walk
@@ -97,16 +99,13 @@ class Evidence:
 
 
 def baselines(dataset: Dataset) -> dict[str, float]:
-    found = {}
-    splits: list[SplitName] = ["val"] if dataset.multi_label else ["train", "val"]
-    for split in splits:
-        if images := dataset.counts[split]:
-            shares = 100 * dataset.class_counts(split) / images
-            if dataset.multi_label:
-                found["val/map"] = float(shares.sum() / max(1, (shares > 0).sum()))
-            else:
-                found[f"{split}/accuracy"] = float(shares.max())
-    return found
+    task = dataset.task
+    splits: list[SplitName] = ["train", "val"] if task.metric in task.training_metrics else ["val"]
+    return {
+        f"{split}/{task.metric}": task.baseline(dataset.labels[dataset.splits[split]])
+        for split in splits
+        if dataset.counts[split]
+    }
 
 
 def diagnose(evidence: Evidence, diverged: bool) -> Health:
@@ -277,5 +276,5 @@ def _harder_examples(settings: Settings) -> str:
     if settings.augment.crop < 1:
         return "augment.mixup=0.4"
     # Strong crops leave too little of a small image.
-    gentle = settings.model.image_size <= 32 and not settings.augment.shift
+    gentle = min(settings.model.size) <= 32 and not settings.augment.shift
     return "augment=flip_shift" if gentle else "augment=strong"

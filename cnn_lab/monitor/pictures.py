@@ -38,7 +38,11 @@ def feature_sheet(output: Tensor) -> Image.Image:
 
 
 def _shrink(tiles: Tensor, side: int) -> Tensor:
-    return F.adaptive_avg_pool2d(tiles.cpu(), side) if tiles.shape[-1] > side else tiles
+    """At most `side` pixels each way, in the same proportions."""
+    if (longer := max(tiles.shape[2:])) <= side:
+        return tiles
+    height, width = (math.ceil(length * side / longer) for length in tiles.shape[2:])
+    return F.adaptive_avg_pool2d(tiles.cpu(), (height, width))
 
 
 def _stretch(tiles: Tensor) -> Tensor:

@@ -12,7 +12,8 @@ from torch import Tensor, nn
 
 from cnn_lab.network import Network
 from cnn_lab.network.layers import Block
-from cnn_lab.runs import BlockMeasurement, Distribution, Measurement
+from cnn_lab.runs.measurements import BlockMeasurement, Distribution, Measurement
+from cnn_lab.settings.size import Size
 
 PERCENTILES = np.array([0, 7, 16, 31, 50, 69, 84, 93, 100]) / 100
 SAMPLED_VALUES = 8192  # a histogram of more looks the same
@@ -28,8 +29,8 @@ class Snapshot:
     """Each block's output for the first image."""
 
 
-def probe_size(image_size: int) -> int:
-    return 64 if image_size <= 64 else 32
+def probe_size(size: Size) -> int:
+    return 64 if size.pixels <= 64**2 else 32
 
 
 def is_due(step: int) -> bool:
@@ -52,7 +53,7 @@ def watching(
 def measure(network: Network, images: Tensor, step: int) -> Snapshot:
     snapshot = Snapshot(Measurement(step=step, blocks={}))
     blocks = network.leaves()
-    chunks = images.split(max(1, CHUNK_PIXELS // images.shape[1] ** 2))
+    chunks = images.split(max(1, CHUNK_PIXELS // network.image_size.pixels))
     samples: dict[str, list[Tensor]] = defaultdict(list)
     peaks: dict[str, list[Tensor]] = defaultdict(list)
 

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from cnn_lab.network import foreign, layers
 from cnn_lab.network.layers import Block, Shape
 from cnn_lab.settings import blocks as spec
+from cnn_lab.settings.size import Size
 
 
 class Chain(nn.Sequential):
@@ -54,12 +55,12 @@ class Residual(Block):
             return layers.Dense(
                 spec.Dense(name=name, units=width, activation="none"), self.in_shape
             )
-        side, out = self.in_shape[-1], self.out_shape[1]
-        stride = math.ceil(side / out)
-        if math.ceil(side / stride) != out:
+        size, out = Size.of(self.in_shape[1:]), Size.of(self.out_shape[1:])
+        stride = max(math.ceil(size.height / out.height), math.ceil(size.width / out.width))
+        if tuple(math.ceil(side / stride) for side in size) != out:
             raise self.refuse(
-                f"no projection turns its {side}×{side} input into the {out}×{out} that its blocks "
-                "give. Use padding: same inside a residual."
+                f"no projection turns its {size} input into the {out} that its blocks give. "
+                "Use padding: same inside a residual."
             )
         conv = spec.Conv(name=name, channels=width, kernel=1, stride=stride, activation="none")
         return layers.Conv(conv, self.in_shape)

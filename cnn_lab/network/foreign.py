@@ -8,10 +8,10 @@ import torch
 from torch import Tensor, nn
 from torch.utils.flop_counter import FlopCounterMode
 
-from cnn_lab.errors import import_extra, suggest
 from cnn_lab.network.convolution import make_safe
 from cnn_lab.network.layers import Block, Shape
 from cnn_lab.settings import blocks as spec
+from cnn_lab.system.errors import import_extra, suggest
 
 
 class Foreign(Block):
@@ -24,8 +24,8 @@ class Foreign(Block):
                 self.out_shape = tuple(module.eval()(torch.zeros(1, *self.in_shape)).shape[1:])
         except Exception as error:
             raise self.refuse(f"fails on an input of shape {self.in_shape}: {error}") from error
-        if len(self.out_shape) != 1 and self.out_shape[1:] != self.out_shape[1:2] * 2:
-            raise self.refuse(f"gives shape {self.out_shape}, not flat values or a square map.")
+        if len(self.out_shape) not in (1, 3):
+            raise self.refuse(f"gives shape {self.out_shape}, not flat values or a feature map.")
         self.multiplications = counter.get_total_flops() // 2
         self.train()
 
@@ -74,7 +74,7 @@ class Pretrained(Foreign):
         try:
             # Transformers are built for one size, and timm resamples their position embeddings.
             fixed = getattr(timm.models.get_pretrained_cfg(name), "fixed_input_size", False)
-            size = {"img_size": self.in_shape[1]} if fixed else {}
+            size = {"img_size": self.in_shape[1:]} if fixed else {}
             return timm.create_model(name, pretrained=pretrained, num_classes=0, **size)
         except Exception as error:
             raise self.refuse(

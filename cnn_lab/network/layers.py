@@ -1,19 +1,21 @@
 """The plain module of each simple block. These define the network; faster paths must equal them.
 
-A feature map is (batch, channels, side, side), stored channels-last. A `Shape` omits the batch.
+A feature map is (batch, channels, height, width), stored channels-last. A `Shape` omits the batch.
 """
 
 import math
 from collections.abc import Callable
+from typing import NamedTuple
 
 import psutil
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from cnn_lab.errors import UserError
-from cnn_lab.network.convolution import conv2d
+from cnn_lab.network.convolution import Pair, conv2d
 from cnn_lab.settings import blocks as spec
+from cnn_lab.settings.size import Size
+from cnn_lab.system.errors import UserError
 
 Shape = tuple[int, ...]
 
@@ -28,6 +30,15 @@ ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "none": lambda x: x,
 }
 BYTES_PER_PARAMETER = 16  # its value, its gradient and two moments
+
+
+class Sliding(NamedTuple):
+    """How a window moves over a map: the output's size, and the padding of each axis."""
+
+    out: Size
+    before: Pair
+    odd: Pair
+    """1 where the padding is uneven. That extra pixel goes at the end."""
 
 
 class Block(nn.Module):
@@ -67,20 +78,21 @@ class Block(nn.Module):
                 "Move it before the first dense or global_pool block."
             )
 
-    def slide(self, kernel: int, stride: int, padding: spec.Padding) -> tuple[int, int, int]:
-        """The output's side, and the padding before and after: the odd pixel goes last."""
+    def slide(self, kernel: int, stride: int, padding: spec.Padding) -> Sliding:
         self.require_map()
-        side = self.in_shape[1]
+        size = Size.of(self.in_shape[1:])
         if padding == "same":
-            out = math.ceil(side / stride)
-            total = max(0, (out - 1) * stride + kernel - side)
-            return out, total // 2, total - total // 2
-        if kernel > side:
+            out = Size(*(math.ceil(side / stride) for side in size))
+            down, across = (
+                max(0, (o - 1) * stride + kernel - i) for o, i in zip(out, size, strict=True)
+            )
+            return Sliding(out, (down // 2, across // 2), (down % 2, across % 2))
+        if kernel > min(size):
             raise self.refuse(
-                f"kernel {kernel} does not fit its {side}×{side} input. "
+                f"kernel {kernel} does not fit its {size} input. "
                 "Use a smaller kernel, padding: same, or a larger model.image_size."
             )
-        return (side - kernel) // stride + 1, 0, 0
+        return Sliding(Size(*((side - kernel) // stride + 1 for side in size)), (0, 0), (0, 0))
 
 
 class Layer(Block):
@@ -119,14 +131,14 @@ class Conv(Layer):
     def __init__(self, settings: spec.Conv, in_shape: Shape) -> None:
         super().__init__(settings, in_shape)
         self.kernel, self.stride = settings.kernel, settings.stride
-        side, self.before, self.after = self.slide(self.kernel, self.stride, settings.padding)
+        self.sliding = self.slide(self.kernel, self.stride, settings.padding)
         self.groups = in_shape[0] if settings.groups == "depthwise" else settings.groups
         if in_shape[0] % self.groups or settings.channels % self.groups:
             raise self.refuse(
                 f"{self.groups} groups must divide both its {in_shape[0]} input channels and its "
                 f"{settings.channels} channels. Change groups or channels."
             )
-        self.out_shape = (settings.channels, side, side)
+        self.out_shape = (settings.channels, *self.sliding.out)
         self.reserve(
             settings, settings.channels, in_shape[0] // self.groups, self.kernel, self.kernel
         )
@@ -134,7 +146,8 @@ class Conv(Layer):
     @torch.no_grad()
     def whiten(self, x: Tensor) -> None:
         """Make the filters the scaled eigenvectors of the patches of `x`, and their negatives."""
-        patches = F.unfold(x, self.kernel, padding=self.after, stride=self.kernel)
+        _, (top, left), (down, right) = self.sliding
+        patches = F.unfold(x, self.kernel, padding=(top + down, left + right), stride=self.kernel)
         patches = patches.mT.flatten(0, 1).double()
         variances, axes = torch.linalg.eigh(patches.T @ patches / len(patches))
         filters = (axes / (variances + 5e-4).sqrt()).T.flip(0)  # the strongest first
@@ -142,10 +155,10 @@ class Conv(Layer):
         self.weight[: len(filters)] = filters[: len(self.weight)]
 
     def convolve(self, x: Tensor) -> Tensor:
-        if self.after > self.before:
-            x = F.pad(x, (0, 1, 0, 1))
-        stride, padding = (self.stride,) * 2, (self.before,) * 2
-        return conv2d(x, self.weight, self.bias, stride, padding, self.groups)
+        _, before, (down, right) = self.sliding
+        if down or right:
+            x = F.pad(x, (0, right, 0, down))
+        return conv2d(x, self.weight, self.bias, (self.stride,) * 2, before, self.groups)
 
     def forward(self, x: Tensor) -> Tensor:
         return self.finish(self.convolve(x))
@@ -159,29 +172,32 @@ class Dense(Layer):
         self.reserve(settings, settings.units, math.prod(in_shape))
 
     def forward(self, x: Tensor) -> Tensor:
-        if x.dim() == 4:
-            x = x.permute(0, 2, 3, 1).flatten(1)  # height, width, channel: free in this layout
-        return self.finish(F.linear(x, self.weight, self.bias))
+        return self.finish(F.linear(flatten(x), self.weight, self.bias))
+
+
+def flatten(x: Tensor) -> Tensor:
+    """A map's values by height, width and channel, which costs nothing in this layout."""
+    return x.permute(0, 2, 3, 1).flatten(1) if x.dim() == 4 else x
 
 
 class Pool(Block):
     def __init__(self, settings: spec.Pool, in_shape: Shape) -> None:
         super().__init__(settings, in_shape)
         self.kernel, self.stride = settings.kernel, settings.stride or settings.kernel
-        side, self.before, self.after = self.slide(self.kernel, self.stride, settings.padding)
-        self.out_shape = (in_shape[0], side, side)
+        self.sliding = self.slide(self.kernel, self.stride, settings.padding)
+        self.out_shape = (in_shape[0], *self.sliding.out)
 
     def forward(self, x: Tensor) -> Tensor:
         # Torch pads both ends alike. Ceil mode adds the odd pixel, except at stride 1, where
         # padding more and dropping the first window does.
-        uneven = self.after > self.before
-        extra = int(uneven and self.stride == 1)
-        window = (self.kernel, self.stride, self.before + extra)
+        _, (top, left), odd = self.sliding
+        rows, columns = odd if self.stride == 1 else (0, 0)
+        window = (self.kernel, self.stride, (top + rows, left + columns))
         if self.kind == "max_pool":
-            x = F.max_pool2d(x, *window, ceil_mode=uneven)
+            x = F.max_pool2d(x, *window, ceil_mode=any(odd))
         else:
-            x = F.avg_pool2d(x, *window, ceil_mode=uneven, count_include_pad=False)
-        return x[:, :, 1:, 1:] if extra else x
+            x = F.avg_pool2d(x, *window, ceil_mode=any(odd), count_include_pad=False)
+        return x[:, :, rows:, columns:] if rows or columns else x
 
 
 class GlobalPool(Block):
@@ -193,7 +209,7 @@ class GlobalPool(Block):
 
     def forward(self, x: Tensor) -> Tensor:
         if self.mode == "max":
-            return F.max_pool2d(x, self.in_shape[1]).flatten(1)
+            return F.max_pool2d(x, self.in_shape[1:]).flatten(1)
         return x.permute(0, 2, 3, 1).mean((1, 2))  # so that its gradient is channels-last too
 
 
@@ -256,11 +272,4 @@ class Dropout(Block):
         self.rate = settings.rate
 
     def forward(self, x: Tensor) -> Tensor:
-        if not (self.training and x.is_cpu) or torch.jit.is_tracing():
-            return F.dropout(x, self.rate, self.training)
-        # Four 16-bit draws from each random number: seven times as fast as torch's own on a CPU.
-        x, dropped = x.movedim(1, -1), min(round(self.rate * 2**16), 2**16 - 1)
-        numbers = x.new_empty(x.numel() // 4 + 1, dtype=torch.int64).random_(-(2**63), None)
-        kept = numbers.view(torch.int16)[: x.numel()].view(x.shape) >= dropped - 2**15
-        scales = kept.view(torch.uint8).to(x.dtype).mul_(2**16 / (2**16 - dropped))
-        return (x * scales).movedim(-1, 1)
+        return F.dropout(x, self.rate, self.training)

@@ -6,10 +6,10 @@ import psutil
 import torch
 from torch import Tensor, nn
 
-from cnn_lab.errors import UserError
 from cnn_lab.network.chains import Chain
-from cnn_lab.network.layers import BYTES_PER_PARAMETER, Block, Conv
+from cnn_lab.network.layers import BYTES_PER_PARAMETER, Block, Conv, flatten
 from cnn_lab.settings.model import ModelSettings
+from cnn_lab.system.errors import UserError
 
 
 class Normalize(nn.Module):
@@ -46,12 +46,11 @@ class Network(nn.Module):
 
     def __init__(self, settings: ModelSettings, classes: int) -> None:
         super().__init__()
-        self.image_size = settings.image_size
+        self.image_size = settings.size
         self.normalize = Normalize(settings.normalize)
         *body, last = settings.blocks
         self.blocks = Chain(
-            [*body, last.model_copy(update={"units": classes})],
-            (3, self.image_size, self.image_size),
+            [*body, last.model_copy(update={"units": classes})], (3, *settings.size)
         )
         self.check_memory(batch_size=1)
         for block in self.leaves().values():
@@ -77,7 +76,7 @@ class Network(nn.Module):
 
     def check_memory(self, batch_size: int) -> None:
         weights = self.size * BYTES_PER_PARAMETER
-        values = 3 * self.image_size**2 + sum(
+        values = 3 * self.image_size.pixels + sum(
             math.prod(b.out_shape) for b in self.leaves().values()
         )
         needed, present = weights + 4 * values * batch_size, psutil.virtual_memory().total
@@ -88,5 +87,15 @@ class Network(nn.Module):
                 "model.blocks."
             )
 
+    def features(self, images: Tensor) -> Tensor:
+        """What the last block is given for each image, as (batch, values)."""
+        x = self.normalize(images)
+        for block in list(self.blocks)[:-1]:
+            x = block(x)
+        return flatten(x)
+
+    def head(self, features: Tensor) -> Tensor:
+        return self.blocks[-1](features)
+
     def forward(self, images: Tensor) -> Tensor:
-        return self.blocks(self.normalize(images))
+        return self.head(self.features(images))

@@ -13,7 +13,7 @@ from cnn_lab.monitor.probe import watching
 from cnn_lab.network import Network
 from cnn_lab.network.layers import Block
 from cnn_lab.report.charts import spark
-from cnn_lab.runs import BlockMeasurement, Measurement
+from cnn_lab.runs.measurements import BlockMeasurement, Measurement
 
 KINDS = ("activations", "weights", "biases", "gradients")
 MOST_MOMENTS = 12

@@ -12,7 +12,6 @@ from markupsafe import Markup
 
 COLOURS = ("#2563eb", "#ea580c", "#059669", "#c026d3", "#ca8a04", "#0891b2", "#dc2626", "#4b5563")
 FAINT = "#cbd2dc"
-TITLES = {"accuracy": "accuracy, %", "map": "mean average precision, %", "f1": "F1, %"}
 WIDTH, HEIGHT = 460, 300
 MOST_DOTS = 30
 LARGEST = 1e9  # a loss on its way to infinity

@@ -10,8 +10,7 @@ from torch import Tensor
 from cnn_lab.data.dataset import Dataset
 from cnn_lab.inference.explain import grad_cam, overlay
 from cnn_lab.inference.model import Model
-from cnn_lab.runs import SplitName
-from cnn_lab.training.scores import THRESHOLD, per_label
+from cnn_lab.runs.split import SplitName
 
 MOST_NAMED_CLASSES = 25  # in the confusion matrix; beyond that it is a picture
 MOST_CONFUSIONS = 10
@@ -52,14 +51,10 @@ class Mistake:
 class Breakdown:
     def __init__(self, model: Model, dataset: Dataset, split: SplitName, logits: Tensor) -> None:
         self.model, self.dataset, self.split = model, dataset, split
-        self.logits, self.rows = logits.nan_to_num(), dataset.splits[split]
-        self.labels = torch.from_numpy(dataset.labels[self.rows]).long()
-        self.chances = model.loss.probabilities(self.logits.double())
-        self.matrix: np.ndarray | None = None
-        """Images by true and predicted class; multi-label data has no such thing."""
-        if not dataset.multi_label:
-            self.matrix = np.zeros((len(dataset.classes),) * 2, np.int64)
-            np.add.at(self.matrix, (self.labels.numpy(), self.logits.argmax(1).numpy()), 1)
+        self.logits, self.rows = logits.nan_to_num().numpy(), dataset.splits[split]
+        self.labels = dataset.labels[self.rows]
+        self.chances = model.loss.probabilities(logits.nan_to_num().double()).numpy()
+        self.matrix = dataset.task.confusion(self.logits, self.labels)
 
     @property
     def is_large(self) -> bool:
@@ -68,13 +63,10 @@ class Breakdown:
     def class_rows(self) -> list[ClassRow]:
         """In the order of the classes or, where they are many, the lowest F1 first."""
         areas: list[float | None] = [None] * len(self.dataset.classes)
-        if self.matrix is None:
-            given, true = (self.chances > THRESHOLD).numpy(), self.labels.bool().numpy()
-            found, given, true = (given & true).sum(0), given.sum(0), true.sum(0)
-            each = per_label(self.logits, self.labels)["map"].tolist()
+        task = self.dataset.task
+        true, given, found = task.tally(self.logits, self.labels)
+        if (each := task.average_precisions(self.logits, self.labels)) is not None:
             areas = [100 * area if n else None for area, n in zip(each, true, strict=True)]
-        else:
-            found, given, true = self.matrix.diagonal(), self.matrix.sum(0), self.matrix.sum(1)
         columns = (self.dataset.classes, found, given - found, true - found, areas)
         rows = [ClassRow(*cells) for cells in zip(*columns, strict=True)]
         if self.is_large:
@@ -97,19 +89,12 @@ class Breakdown:
         return sorted(errors, key=lambda error: -error[2])[:MOST_CONFUSIONS]
 
     def mistakes(self) -> list[Mistake]:
-        """The most confident first. In multi-label data, each image's worst label counts."""
-        if self.matrix is None:
-            confidence, classes = torch.where(self.labels > 0, -self.logits, self.logits).max(1)
-            wrong = confidence > 0
-        else:
-            confidence, classes = self.chances.amax(1), self.logits.argmax(1)
-            wrong = classes != self.labels
-        order = confidence.argsort(descending=True, stable=True)
+        """The most confident first."""
         most = min(MOST_MISTAKES, 3 * self.model.batch_size)  # Grad-CAM holds all in memory
-        worst = order[wrong[order]][:most].tolist()
-        if not worst:
+        if not (found := self.dataset.task.mistakes(self.logits, self.chances, self.labels)[:most]):
             return []
-        dataset, rows, chosen = self.dataset, self.rows[worst], classes[worst].tolist()
+        worst, chosen = map(list, zip(*found, strict=True))
+        dataset, rows = self.dataset, self.rows[worst]
         images = dataset.pixels[rows]
         heats = grad_cam(self.model, images, chosen)
         return [

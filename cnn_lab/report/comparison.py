@@ -7,12 +7,13 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import quote
 
-from cnn_lab.console import command
-from cnn_lab.report.charts import COLOURS, FAINT, TITLES, Chart, chart, curve
+from cnn_lab.report.charts import COLOURS, FAINT, Chart, chart, curve
 from cnn_lab.report.pages import render
 from cnn_lab.report.ranking import REPEATS, Leaderboard, Row, differences, shown_value
-from cnn_lab.runs import RunFolder
-from cnn_lab.storage import write_text
+from cnn_lab.runs.folder import RunFolder
+from cnn_lab.system.storage import write_text
+from cnn_lab.system.text import command
+from cnn_lab.task.metrics import METRICS
 
 MOST_COLUMNS = 6  # of swept keys in the leaderboard
 MOST_DETAILED = 100  # settings in the charts and the table of differences
@@ -83,7 +84,8 @@ def _differences(entries: list[Entry]) -> dict[str, list[Any]]:
 
 def _charts(entries: list[Entry]) -> Iterator[Chart]:
     metrics = [[member.run.read_metrics() for member in entry.row.members] for entry in entries]
-    titles = {f"val/{key}": f"validation {TITLES[key]}" for key in ("accuracy", "map")}
+    used = sorted({entry.row.metric for entry in entries if entry.row.metric})
+    titles = {f"val/{key}": f"validation {METRICS[key].title}, %" for key in used}
     titles |= {"val/loss": "validation loss", "train/loss": "training loss"}
     for key, title in titles.items():
         curves = [

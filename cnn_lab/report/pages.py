@@ -7,6 +7,8 @@ from typing import Any
 import jinja2
 from PIL import Image
 
+from cnn_lab.task.metrics import METRICS
+
 
 def render(template: str, **values: Any) -> str:
     page = _ENVIRONMENT.get_template(template).render(values)
@@ -30,4 +32,5 @@ _ENVIRONMENT = jinja2.Environment(
     trim_blocks=True,
     lstrip_blocks=True,
 )
+_ENVIRONMENT.globals.update(METRICS=METRICS)
 _ENVIRONMENT.filters.update(data_uri=_data_uri, number=_number)

@@ -8,9 +8,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from cnn_lab.runs import Result, RunFolder
+from cnn_lab.runs.folder import RunFolder
+from cnn_lab.runs.result import Result
+from cnn_lab.runs.sweep import SweepFolder
 from cnn_lab.settings import Settings
 from cnn_lab.settings.overrides import differing
+from cnn_lab.system.storage import write_csv
 
 REPEATS = ("seed", "data.fold")
 """Runs that differ only in these share a row."""
@@ -119,6 +122,13 @@ def differences(runs: Sequence[RunFolder]) -> list[dict[str, Any]]:
     return differing([run.read_settings(trust_code=True) for run in runs])
 
 
+def write_leaderboard(sweep: SweepFolder) -> Leaderboard:
+    board = rank(sweep.jobs())
+    header, rows = board.cells()
+    write_csv(sweep.leaderboard_file, [header, *rows])
+    return board
+
+
 def rank(jobs: Sequence[tuple[RunFolder, dict[str, Any]]]) -> Leaderboard:
     """Rank runs, each given with the values that tell it from the others."""
     rows: dict[str, Row] = {}
@@ -168,7 +178,16 @@ def _margin(first: Row, second: Row) -> str:
     if (freedom := sum(counts) - 2) == 0:
         return f"{lead}; with one run each, it may be noise between seeds. Add seed=0,1,2 to tell."
     squares = sum((len(row.scores) - 1) * (row.deviation or 0) ** 2 for row in (first, second))
-    critical = {1: 12.71, 2: 4.30}.get(freedom, 1.96 + 2.37 / freedom + 3.7 / freedom**2)
-    noise = critical * math.sqrt(squares / freedom * sum(1 / count for count in counts))
+    noise = _critical_t(freedom) * math.sqrt(squares / freedom * sum(1 / count for count in counts))
     side = "within" if margin <= noise else "beyond"
     return f"{lead}: {side} the noise between seeds (±{noise:.2f} at 95%)."
+
+
+def _critical_t(freedom: int) -> float:
+    import mpmath  # torch installs it; SciPy would add half a second to every import of Lightning
+
+    def excess(t: float) -> float:
+        tails = mpmath.betainc(freedom / 2, 0.5, 0, freedom / (freedom + t**2), regularized=True)
+        return tails - 0.05
+
+    return float(mpmath.findroot(excess, (1.9, 13), solver="bisect", tol=1e-6))

@@ -7,10 +7,12 @@ from PIL import Image
 from cnn_lab.data.dataset import Dataset
 from cnn_lab.inference.model import Model, Scored
 from cnn_lab.report import blocks
-from cnn_lab.report.charts import COLOURS, TITLES, Chart, Curve, Metrics, chart, curve
+from cnn_lab.report.charts import COLOURS, Chart, Curve, Metrics, chart, curve
 from cnn_lab.report.classes import Breakdown
 from cnn_lab.report.pages import render
-from cnn_lab.runs import RunFolder, SplitName, settings_yaml
+from cnn_lab.runs.folder import RunFolder, settings_yaml
+from cnn_lab.runs.split import SplitName
+from cnn_lab.task.metrics import METRICS
 
 
 def run_page(
@@ -57,5 +59,6 @@ def _charts(metrics: Metrics, metric: str) -> list[Chart]:
         return [validation, curve("training", COLOURS[0], [metrics], f"train/{key}")]
 
     rate = chart("learning rate", [curve("", COLOURS[7], [metrics], "learning_rate")])
-    charts = chart(TITLES[metric], pair(metric)), chart("loss", pair("loss"), clip=True), rate
+    score = chart(f"{METRICS[metric].title}, %", pair(metric))
+    charts = score, chart("loss", pair("loss"), clip=True), rate
     return list(filter(None, charts))

@@ -22,3 +22,11 @@ class AugmentSettings(Section):
     """Blend pairs of images, with weights from Beta(mixup, mixup)."""
     cutmix: NonNegative = 0.0
     """Paste a box of another image, with an area from Beta(cutmix, cutmix)."""
+
+    @property
+    def is_off(self) -> bool:
+        return not self.model_dump(exclude_defaults=True)
+
+    @property
+    def mixes(self) -> bool:
+        return bool(self.mixup or self.cutmix)

@@ -5,7 +5,7 @@ from typing import Annotated, Any
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
 
-from cnn_lab.storage import user_path
+from cnn_lab.system.storage import user_path
 
 
 class Section(BaseModel):

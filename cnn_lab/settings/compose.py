@@ -1,62 +1,33 @@
 """Hydra composes the groups; overrides are laid on top; one validation makes the settings."""
 
 import functools
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from hydra.errors import HydraException
-from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
-from omegaconf.errors import OmegaConfBaseException
 
-from cnn_lab.errors import UserError, suggest
 from cnn_lab.settings import Settings
 from cnn_lab.settings.data import DataSettings
-from cnn_lab.settings.files import config_loader, require_launcher
+from cnn_lab.settings.hydra_adapter import Loader, is_multirun, plain_errors
 from cnn_lab.settings.overrides import FOLDER_KEYS, GROUPS, Overrides, apply, is_hydra_key
 from cnn_lab.settings.training import LossSettings
 from cnn_lab.settings.validation import validate
-from cnn_lab.storage import user_path
+from cnn_lab.system.errors import UserError, suggest
+from cnn_lab.system.storage import user_path
 
 # Keys that mean the same under every option of their group, and so outlive a change of option.
 _COMMON_KEYS = {"data": set(DataSettings.model_fields), "loss": set(LossSettings.model_fields)}
-_DEFAULTS = "Under `defaults:`, choose an option as in `- override /model: tiny`."
-_REMEDIES = {  # by a phrase of Hydra's message
-    "+hydra.launcher.": "Choose a launcher that has this key, as in hydra/launcher=joblib.",
-    "Could not find 'experiment/": _DEFAULTS,
-    "Could not override 'experiment/": _DEFAULTS,
-    "Cannot merge DictConfig with ListConfig": (
-        "To change a block in a file, write `model: {edits: {NAME: {KEY: VALUE}}}`."
-    ),
-}
-
-
-def _explained(function: Callable[..., Any]) -> Callable[..., Any]:
-    @functools.wraps(function)
-    def wrapper(*args: Any) -> Any:
-        try:
-            return function(*args)
-        except (HydraException, OmegaConfBaseException, ValueError) as error:
-            message = (str(error) or str(error.__cause__)).split("\nConfig search path")[0].strip()
-            for sign, remedy in _REMEDIES.items():
-                if sign in message:
-                    message = f"{message.splitlines()[0].rstrip('.:')}. {remedy}"
-            raise UserError(message) from error
-
-    return wrapper
 
 
 class Composer:
     """Reads each combination of files once, so that an edit cannot change half a sweep."""
 
     def __init__(self, config_dir: str | Path | None = None, config_name: str = "config") -> None:
-        self._loader = config_loader(user_path(config_dir) if config_dir else None)
-        self._config_name = config_name
-        self._load = functools.cache(_explained(self._load_files))
+        self._loader = Loader(user_path(config_dir) if config_dir else None)
+        self._load = functools.cache(functools.partial(self._loader.compose, config_name))
 
     def options(self, group: str) -> list[str]:
-        return self._loader.get_group_options(group)
+        return self._loader.options(group)
 
     def settings(self, overrides: Overrides) -> Settings:
         chosen = self._chosen(overrides)
@@ -89,7 +60,7 @@ class Composer:
             raise UserError(f"Write that with a slash: hydra/launcher={own['hydra.launcher']}.")
         preset = overrides.get("experiment")
         chosen = self._chosen({"experiment": preset} if isinstance(preset, str) else {})
-        require_launcher(self._loader, own.get("hydra/launcher", ""))
+        self._loader.require_launcher(own.get("hydra/launcher", ""))
         node = self._load(_words(chosen | own)).hydra
         for key in ("callbacks", "job.chdir"):
             if OmegaConf.select(node, key):
@@ -99,7 +70,7 @@ class Composer:
         return node
 
     def asks_for_sweep(self, overrides: Overrides) -> bool:
-        return self.hydra(overrides).mode == RunMode.MULTIRUN
+        return is_multirun(self.hydra(overrides))
 
     def folder(self, key: str, overrides: Overrides, settings: Settings) -> Path | None:
         """The folder that `hydra.run.dir` or `hydra.sweep.dir` asks for."""
@@ -108,7 +79,8 @@ class Composer:
         node = self.hydra(overrides)
         text = overrides.get(key) or _unresolved(node[key.split(".")[1]])["dir"]
         if "${" in str(text):
-            text = _interpolate({**settings.model_dump(mode="json"), "folder": text}, "folder")
+            with plain_errors():
+                text = OmegaConf.create({**settings.model_dump(mode="json"), "folder": text}).folder
         return user_path(str(text)) if text else None
 
     def _chosen(self, overrides: Overrides) -> dict[str, str]:
@@ -144,9 +116,6 @@ class Composer:
         is_cifar = (values.get("data") or {}).get("type") == "cifar10"
         return self._load(_words(chosen | {"model": "cifar10" if is_cifar else "photo128"}))
 
-    def _load_files(self, words: tuple[str, ...]) -> DictConfig:
-        return self._loader.load_configuration(self._config_name, list(words), RunMode.RUN)
-
 
 def _common(values: dict[str, Any], group: str) -> dict[str, Any]:
     keys = _COMMON_KEYS.get(group, set()) - {"type"}
@@ -167,13 +136,8 @@ def _plain(config: DictConfig) -> dict[str, Any]:
     return {str(key): _unresolved(node) for key, node in nodes if key != "hydra"}
 
 
-@_explained
+@plain_errors()
 def _resolve(values: dict[str, Any]) -> Any:
     if "${" not in str(values):
         return values
     return OmegaConf.to_container(OmegaConf.create(values), resolve=True)
-
-
-@_explained
-def _interpolate(values: dict[str, Any], key: str) -> Any:
-    return OmegaConf.create(values)[key]

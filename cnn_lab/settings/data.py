@@ -1,12 +1,16 @@
-"""The settings of each data source."""
+"""The settings that all data sources share, and the registry of sources."""
 
-from pathlib import Path
-from typing import Annotated, Literal
+import functools
+import importlib
+import operator
+import pkgutil
+from types import ModuleType
+from typing import Annotated, Any, Literal
 
-from pydantic import Field, model_validator
+from pydantic import Field, GetCoreSchemaHandler, GetPydanticSchema, model_validator
 
-from cnn_lab.errors import UserError
-from cnn_lab.settings.base import AbsolutePath, Count, Fraction, Index, Section
+from cnn_lab.settings.base import Count, Fraction, Index, Section
+from cnn_lab.system.errors import UserError
 
 Resize = Literal["crop", "stretch"]
 
@@ -38,52 +42,21 @@ class DataSettings(Section):
         return self
 
 
-class Cifar10(DataSettings):
-    type: Literal["cifar10"] = "cifar10"
-    root: AbsolutePath | None = None
-    """The folder of `.bin` files, its parent, or the archive; the data home when null."""
-    url: str = "https://www.cs.toronto.edu/~kriz/cifar-10-binary.tar.gz"
-    """Where to download the archive from, when the data home lacks it."""
-    sha256: Annotated[str, Field(pattern="^[0-9a-fA-F]{64}$")] | None = None
-    """The checksum of another archive at `url`; when null, it must hold the official files."""
+@functools.cache
+def sources() -> dict[type[DataSettings], ModuleType]:
+    """The registry: each module of `data/sources/`, under the settings class that it reads.
+
+    The modules are plug-ins, so they are found when first needed and never imported by name.
+    """
+    package = importlib.import_module("cnn_lab.data.sources")
+    found = pkgutil.iter_modules(package.__path__, f"{package.__name__}.")
+    modules = [importlib.import_module(each.name) for each in found]
+    return {module.read.__annotations__["data"]: module for module in modules}
 
 
-class Folder(DataSettings):
-    type: Literal["folder"] = "folder"
-    root: AbsolutePath
-    """A folder that holds one folder of images per class."""
+def _any_source(_: Any, handler: GetCoreSchemaHandler) -> Any:
+    union = functools.reduce(operator.or_, sources())
+    return handler.generate_schema(Annotated[union, Field(discriminator="type")])
 
 
-class Csv(DataSettings):
-    type: Literal["csv"] = "csv"
-    table: AbsolutePath
-    """A table of file names and labels."""
-    root: AbsolutePath | None = None
-    """The folder of images; the table's own folder when null."""
-    file_column: str | None = None
-    """The heading, or number from 1, of the column of file names; found when null."""
-    label_columns: str | tuple[str, ...] | None = None
-    """The column of labels, or the 0/1 columns of the classes; found when null."""
-    label_separator: Annotated[str, Field(min_length=1)] | None = None
-    """What parts the labels in a cell: a character, `space` or `none`; found when null."""
-    multi_label: bool = False
-    """Treat as multi-label even where no cell has two labels; a file's rows are then merged."""
-    skip_missing: bool = False
-    """Skip the rows whose file is missing, instead of stopping."""
-    encoding: str = "utf-8-sig"
-    """The table's text encoding, such as `cp1252`, `gbk` or `utf-16`."""
-
-    @property
-    def image_root(self) -> Path:
-        return self.root or self.table.parent
-
-
-class Demo(DataSettings):
-    type: Literal["demo"] = "demo"
-    images: Annotated[int, Field(ge=22, le=100_000)] = 4400
-    """How many pictures to draw."""
-    multi_label: bool = False
-    """Draw several shapes to a picture, some of them rare."""
-
-
-AnyData = Annotated[Cifar10 | Folder | Csv | Demo, Field(discriminator="type")]
+AnyData = Annotated[DataSettings, GetPydanticSchema(_any_source)]

@@ -7,9 +7,10 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field, model_validator
 
-from cnn_lab.errors import UnknownKeyError, UserError, suggest
 from cnn_lab.settings.base import AbsolutePath, Count, Section
 from cnn_lab.settings.blocks import AnyBlock, Dense, Layer, Pretrained, Repeat, Residual
+from cnn_lab.settings.size import Size
+from cnn_lab.system.errors import UnknownKeyError, UserError, suggest
 
 MAX_BLOCKS = 2000
 MAX_NESTING = 16
@@ -24,6 +25,10 @@ class ModelSettings(Section):
     init_from: AbsolutePath | None = None
     """A run whose best weights to start from."""
     blocks: list[AnyBlock] = Field(min_length=1)
+
+    @property
+    def size(self) -> Size:
+        return Size.of(self.image_size)
 
     @model_validator(mode="before")
     @classmethod

@@ -1,35 +1,20 @@
 """`KEY=VALUE` words: parsing them, and applying them to plain values."""
 
 import copy
-import itertools
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any
 
-from hydra.core.override_parser.overrides_parser import OverridesParser
-from hydra.core.override_parser.types import IntervalSweep, Override
-from hydra.errors import HydraException
-
-from cnn_lab.errors import UserError
 from cnn_lab.settings import Settings
-from cnn_lab.storage import user_path
+from cnn_lab.settings.hydra_adapter import Axis, parse_value
+from cnn_lab.system.errors import UserError
+from cnn_lab.system.storage import user_path
 
 GROUPS = ("data", "model", "loss", "optimizer", "schedule", "augment", "experiment")
 PATH_KEYS = ("data.root", "data.table", "data.url", "model.init_from")
 FOLDER_KEYS = ("hydra.run.dir", "hydra.sweep.dir")
 LIMITS = {"trainer.max_epochs", "trainer.max_steps"}
-MAX_JOBS = 10_000
 
 Overrides = dict[str, Any]
-
-
-@dataclass(frozen=True)
-class Axis:
-    """A swept key's values: a list of choices, or the two ends of an interval."""
-
-    values: list[Any]
-    continuous: bool = False
-    log: bool = False
 
 
 def parse(words: Sequence[str], sweep: bool = False) -> Overrides:
@@ -46,7 +31,7 @@ def parse(words: Sequence[str], sweep: bool = False) -> Overrides:
         if key in PATH_KEYS + FOLDER_KEYS:
             value = _parse_path(text, sweep and key in PATH_KEYS)
         else:
-            value = text if is_hydra_key(key) else _parse_value(word, text)
+            value = text if is_hydra_key(key) else parse_value(word, text)
         if isinstance(value, Axis) and not sweep:
             raise UserError(
                 f"{word} gives several values. Sweep with `cnn-lab -m`, or write a list: [a,b]."
@@ -67,24 +52,6 @@ def _parse_path(text: str, sweep: bool) -> Any:
         return Axis([_parse_path(part, sweep=False) for part in text.split(",")])
     quoted = len(text) > 1 and text[0] == text[-1] and text[0] in "'\""
     return text[1:-1] if quoted else text
-
-
-def _parse_value(word: str, text: str) -> Any:
-    try:
-        parsed = OverridesParser.create().parse_override(f"key={text}")
-    except HydraException as error:
-        if any(mark in text for mark in "([{"):
-            raise UserError(f"Cannot read {word}: {str(error).splitlines()[0]}") from error
-        return text  # such as a name in another script
-    if not parsed.is_sweep_override():
-        return parsed.value()
-    sweep = parsed.value()
-    if isinstance(sweep, IntervalSweep):
-        return Axis([sweep.start, sweep.end], continuous=True, log="log" in sweep.tags)
-    if parsed.is_choice_sweep() or parsed.is_range_sweep():
-        values = itertools.islice(parsed.sweep_iterator(), MAX_JOBS + 1)
-        return Axis([Override._convert_value(value) for value in values])  # unwraps quoted text
-    raise UserError(f"Cannot sweep {word}. List the values, as in loss=softmax,sigmoid.")
 
 
 def apply(values: dict[str, Any], overrides: Overrides) -> dict[str, Any]:

@@ -16,6 +16,11 @@ class LossSettings(Section):
     class_weights: Literal["balanced"] | None = None
     """`balanced` weighs each image by the rarity of its class."""
 
+    @property
+    def picks_one_class(self) -> bool:
+        """Whether its probabilities are a softmax over the classes, and not a sigmoid of each."""
+        return self.type in ("sparse_softmax", "softmax")
+
 
 class PlainLoss(LossSettings):
     type: Literal["sparse_softmax", "softmax", "sigmoid"]
@@ -130,6 +135,10 @@ class TrainerSettings(Section):
     """Steps between rows of `metrics.csv`; each epoch adds one."""
     checkpoint_seconds: NonNegative = 45.0
     """The longest stretch of training between checkpoints."""
+
+    @property
+    def world_size(self) -> int:
+        return self.devices * self.num_nodes
 
 
 class HealthSettings(Section):

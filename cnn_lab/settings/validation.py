@@ -7,10 +7,11 @@ from typing import Any
 from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 
-from cnn_lab.errors import UnknownKeyError, UserError, suggest
 from cnn_lab.settings import Settings
 from cnn_lab.settings.blocks import Module
+from cnn_lab.settings.data import DataSettings, sources
 from cnn_lab.settings.model import named, walk
+from cnn_lab.system.errors import UnknownKeyError, UserError, suggest
 
 
 def validate(values: Any) -> Settings:
@@ -32,6 +33,8 @@ def imported_code(settings: Settings) -> list[str]:
 
 def sections_in(annotation: Any) -> list[type[BaseModel]]:
     """The settings classes that a field may hold, through lists and unions."""
+    if annotation is DataSettings:
+        return list(sources())
     if isinstance(annotation, type) and issubclass(annotation, BaseModel):
         return [annotation]
     return [section for part in typing.get_args(annotation) for section in sections_in(part)]

@@ -6,11 +6,12 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
-from cnn_lab.errors import UnknownKeyError, UserError
+from cnn_lab.runs.sweep import Swept
 from cnn_lab.settings import Settings
 from cnn_lab.settings.compose import Composer
-from cnn_lab.settings.overrides import MAX_JOBS, Axis, Overrides
-from cnn_lab.sweeps.folder import Swept
+from cnn_lab.settings.hydra_adapter import MAX_JOBS, Axis
+from cnn_lab.settings.overrides import Overrides
+from cnn_lab.system.errors import UnknownKeyError, UserError
 
 Planned = tuple[Swept, Settings]
 

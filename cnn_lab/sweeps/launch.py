@@ -8,28 +8,20 @@ from contextlib import suppress
 from typing import Any
 
 import psutil
-from hydra._internal.callbacks import Callbacks
-from hydra.core.plugins import Plugins
-from hydra.types import HydraContext, RunMode
 from omegaconf import DictConfig
 
-from cnn_lab import claims, process
-from cnn_lab.console import console
-from cnn_lab.errors import UserError
-from cnn_lab.hardware import available_cores
-from cnn_lab.ranks import is_writer
-from cnn_lab.runs import Result
-from cnn_lab.settings.files import config_loader, require_launcher
-from cnn_lab.signals import HeldSignals, Interrupted, raise_on_signals
-from cnn_lab.sweeps.folder import SweepFolder
+from cnn_lab.runs import claims
+from cnn_lab.runs.result import Result
+from cnn_lab.runs.sweep import SweepFolder
+from cnn_lab.settings.hydra_adapter import LAUNCHERS, Loader
 from cnn_lab.sweeps.grid import words
+from cnn_lab.system import process
+from cnn_lab.system.console import console
+from cnn_lab.system.errors import UserError
+from cnn_lab.system.hardware import available_cores
+from cnn_lab.system.ranks import is_writer
+from cnn_lab.system.signals import HeldSignals, Interrupted, raise_on_signals
 
-_OPTIONS = {
-    "hydra._internal.core_plugins.basic_launcher.BasicLauncher": "basic",
-    "hydra_plugins.hydra_joblib_launcher.joblib_launcher.JoblibLauncher": "joblib",
-    "hydra_plugins.hydra_submitit_launcher.submitit_launcher.LocalLauncher": "submitit_local",
-    "hydra_plugins.hydra_submitit_launcher.submitit_launcher.SlurmLauncher": "submitit_slurm",
-}
 SLURM_TRIALS_AT_ONCE = 4  # a search learns only from trials that have ended
 _worker_signals: HeldSignals | None = None
 
@@ -38,8 +30,8 @@ class Launcher:
     def __init__(self, settings: dict[str, Any]) -> None:
         """From the plain values of `hydra.launcher`."""
         self.settings = {key: value for key, value in settings.items() if key != "submitit_folder"}
-        if (option := _OPTIONS.get(str(settings.get("_target_")))) is None:
-            raise UserError(f"hydra/launcher must be one of {', '.join(_OPTIONS.values())}.")
+        if (option := LAUNCHERS.get(str(settings.get("_target_")))) is None:
+            raise UserError(f"hydra/launcher must be one of {', '.join(LAUNCHERS.values())}.")
         self.option = option
         self.is_local = not option.startswith("submitit")
         self.width = 1 if self.is_local else SLURM_TRIALS_AT_ONCE
@@ -76,17 +68,9 @@ class Launcher:
             self._through_hydra(task, numbers, {"submitit_folder": logs})
 
     def _through_hydra(self, task: Any, numbers: Sequence[int], changes: dict[str, Any]) -> None:
-        # Hydra sees only job numbers, and is told to write nothing: the jobs' configs are stored.
-        loader = config_loader()
-        require_launcher(loader, self.option)
-        overrides = [f"hydra/launcher={self.option}"]
-        config = loader.load_configuration("launch", overrides, RunMode.MULTIRUN)
-        config.hydra.launcher.merge_with(self.settings, changes)
-        context = HydraContext(config_loader=loader, callbacks=Callbacks())
-        launcher = Plugins.instance().instantiate_launcher(context, task, config)
+        launch = Loader().launcher(self.option, self.settings | changes, task)
         try:
-            for job in launcher.launch([[f"job={number}"] for number in numbers], 0):
-                _ = job.return_value  # raises what the job raised
+            launch(numbers)
         except Exception as error:
             queued = "" if self.is_local else "\nOther submitted jobs go on: let them end first."
             console.print(f"hydra/launcher={self.option} failed: {error}{queued}", style="red")
@@ -95,24 +79,27 @@ class Launcher:
 def run_job(sweep: SweepFolder, number: int, cores: int | None = None) -> None:
     """Start or continue one job. Whoever launched it has been allowed to run the code it names."""
     with process.importing_torch():
-        from cnn_lab.job import Job
-    run, plan, prefix = sweep.job(number), sweep.read_plan(), f"[{number}] "
+        from cnn_lab.training.plan import make_plan
+        from cnn_lab.training.run import train
+        from cnn_lab.training.state import RunState
+    run, stored, prefix = sweep.job(number), sweep.read_plan(), f"[{number}] "
     settings = run.read_settings(trust_code=True)
     if not is_writer():
-        return Job(settings, run, in_sweep=True).settle(cores).follow()
+        plan = make_plan(settings, run, in_sweep=True, cores=cores)
+        return train(plan, RunState(plan, run), run)
     pruner = None
-    if plan.search and plan.search.settings.prune:
-        from cnn_lab.sweeps.search import pruner_for
+    if stored.search and stored.search.settings.prune:
+        from cnn_lab.sweeps.study import pruner_for
 
         pruner = pruner_for(sweep, number)
-    console.print(prefix + " ".join(words(plan.jobs[number])), style="bold")
+    console.print(prefix + " ".join(words(stored.jobs[number])), style="bold")
     try:
         with claims.locked(run.path):
             if not sweep.is_waiting(number):  # it was submitted twice
                 return
             try:
-                job = Job(settings, run, in_sweep=True).settle(cores)
-                job.train(run, pruner=pruner, prefix=prefix)
+                plan = make_plan(settings, run, in_sweep=True, cores=cores)
+                train(plan, RunState(plan, run), run, pruner, prefix)
             except Exception as error:
                 result = run.result if run.started else Result()
                 run.write_result(
@@ -126,7 +113,7 @@ def run_job(sweep: SweepFolder, number: int, cores: int | None = None) -> None:
 def _joblib_task(sweep: SweepFolder, cores: int, config: DictConfig) -> None:
     # A worker outlives a job. If it died of a signal, joblib would kill the others unsaved.
     global _worker_signals
-    process.own()
+    process.allow_tuning()
     signals = _worker_signals = _worker_signals or HeldSignals()
     try:
         if not signals.received:
@@ -139,7 +126,7 @@ def _joblib_task(sweep: SweepFolder, cores: int, config: DictConfig) -> None:
 
 
 def _submitit_task(sweep: SweepFolder, cores: int | None, config: DictConfig) -> None:
-    process.own()
+    process.allow_tuning()
     try:
         run_job(sweep, config.job, cores)
     except Interrupted as interrupted:

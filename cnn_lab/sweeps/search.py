@@ -1,23 +1,20 @@
-"""Search with Optuna. Trial n is job n, and the study lives in the sweep folder."""
+"""Search with Optuna: check the ranges, draw trials, and tell the study how they went."""
 
 import math
 import random
-from collections.abc import Callable
 from typing import Any
 
-from cnn_lab.console import console
-from cnn_lab.errors import UserError, import_extra
 from cnn_lab.report.ranking import REPEATS
+from cnn_lab.runs.sweep import Search, SweepFolder, Swept, Template
 from cnn_lab.settings.compose import Composer
-from cnn_lab.settings.overrides import GROUPS, Axis, Overrides, apply
+from cnn_lab.settings.hydra_adapter import Axis
+from cnn_lab.settings.overrides import GROUPS, Overrides, apply
 from cnn_lab.settings.validation import validate
-from cnn_lab.sweeps.folder import Search, SweepFolder, Swept, Template
 from cnn_lab.sweeps.grid import Planned, combinations, plan_jobs, words
 from cnn_lab.sweeps.launch import Launcher
-
-optuna = import_extra("optuna", "search")
-STUDY = "cnn-lab"
-RANDOM_TRIALS = 6
+from cnn_lab.sweeps.study import STUDY, open_storage, open_trial, optuna
+from cnn_lab.system.console import console
+from cnn_lab.system.errors import UserError
 
 
 def plan_search(
@@ -64,50 +61,10 @@ def plan_search(
     ), jobs
 
 
-def _storage(sweep: SweepFolder) -> Any:
-    optuna.logging.set_verbosity(optuna.logging.WARNING)
-    journal, path = optuna.storages.journal, str(sweep.study_file)
-    backend = journal.JournalFileBackend(path, journal.JournalFileOpenLock(path, grace_period=5))
-    return optuna.storages.JournalStorage(backend)
-
-
-def _study(storage: Any, seed: int = 0) -> Any:
-    return optuna.load_study(
-        study_name=STUDY,
-        storage=storage,
-        sampler=optuna.samplers.TPESampler(seed=seed, n_startup_trials=RANDOM_TRIALS),
-        pruner=optuna.pruners.SuccessiveHalvingPruner(min_resource=2, reduction_factor=2),
-    )
-
-
-def _trial(storage: Any, number: int, seed: int = 0) -> Any:
-    """The open trial of this number, which is added if it is the next."""
-    study = _study(storage, seed)
-    if number == len(study.get_trials(deepcopy=False)):
-        return study.ask()
-    study_id = storage.get_study_id_from_name(STUDY)
-    return optuna.Trial(study, storage.get_trial_id_from_study_id_trial_number(study_id, number))
-
-
-def pruner_for(sweep: SweepFolder, number: int) -> Callable[[int, float], bool] | None:
-    storage = _storage(sweep)
-    stored = _study(storage).get_trials(deepcopy=False)[number]
-    if stored.state.is_finished():  # a second try after an accident
-        return None
-    trial = _trial(storage, number)
-
-    def is_hopeless(epoch: int, best: float) -> bool:
-        if epoch not in stored.intermediate_values:  # a resumed trial may repeat an epoch
-            trial.report(best, epoch)
-        return trial.should_prune()
-
-    return is_hopeless
-
-
 def run_search(sweep: SweepFolder, search: Search, launcher: Launcher, trust_code: bool) -> None:
     """Finish the trials that are open, then draw more until there are enough."""
     assert search.settings.trials
-    storage = _storage(sweep)
+    storage = open_storage(sweep)
     study = optuna.create_study(
         study_name=STUDY, storage=storage, direction="maximize", load_if_exists=True
     )
@@ -130,7 +87,7 @@ def run_search(sweep: SweepFolder, search: Search, launcher: Launcher, trust_cod
 def _prepare(sweep: SweepFolder, search: Search, storage: Any, number: int) -> bool:
     """Draw the trial and store its config. False if its values are refused."""
     # A sampler seeded by the trial's number draws the same after a resume.
-    trial = _trial(storage, number, random.Random(f"{search.seed} {number}").getrandbits(32))
+    trial = open_trial(storage, number, random.Random(f"{search.seed} {number}").getrandbits(32))
     swept: Swept = {k: _draw(trial, k, axis) for k, axis in search.axes.items() if k in GROUPS}
     template = next(template for template in search.templates if template.labels == swept)
     swept |= {key: _draw(trial, key, search.axes[key]) for key in template.keys}

@@ -5,20 +5,22 @@ from typing import Any
 
 from omegaconf import OmegaConf
 
-from cnn_lab import claims
-from cnn_lab.console import command, console, print_table, shown
-from cnn_lab.errors import UserError
-from cnn_lab.process import importing_torch
-from cnn_lab.ranks import is_writer, launched
-from cnn_lab.report.ranking import Leaderboard, rank, shown_value
-from cnn_lab.runs import RunFolder, SplitRow
+from cnn_lab.report.ranking import Leaderboard, shown_value, write_leaderboard
+from cnn_lab.runs import claims
+from cnn_lab.runs.folder import RunFolder
+from cnn_lab.runs.split import SplitRow
+from cnn_lab.runs.sweep import SweepFolder, SweepPlan
 from cnn_lab.settings.compose import Composer
-from cnn_lab.settings.overrides import Axis, Overrides, parse
-from cnn_lab.signals import Interrupted
-from cnn_lab.storage import write_csv
-from cnn_lab.sweeps.folder import Plan, SweepFolder
+from cnn_lab.settings.hydra_adapter import Axis
+from cnn_lab.settings.overrides import Overrides, parse
 from cnn_lab.sweeps.grid import Planned, blaming, combinations, plan_jobs
 from cnn_lab.sweeps.launch import Launcher
+from cnn_lab.system.console import console, print_table
+from cnn_lab.system.errors import UserError
+from cnn_lab.system.process import importing_torch
+from cnn_lab.system.ranks import is_writer, launched
+from cnn_lab.system.signals import Interrupted
+from cnn_lab.system.text import command, shown
 
 REQUEUES = 20  # of a Slurm job that reaches its time limit
 
@@ -45,10 +47,11 @@ def start_sweep(composer: Composer, overrides: Overrides) -> bool:
     wanted = composer.folder("hydra.sweep.dir", fixed, jobs[0][1])
     claims.refuse_used(wanted)
     with importing_torch():
-        from cnn_lab.job import Job
+        from cnn_lab.training.plan import make_plan
+        from cnn_lab.training.run import train_new
     if not is_writer():
         for _, settings in jobs:
-            Job(settings, in_sweep=True).settle().follow()
+            train_new(make_plan(settings, in_sweep=True), None)
         return True
     splits = _check(jobs, launcher, search is not None)
 
@@ -57,7 +60,7 @@ def start_sweep(composer: Composer, overrides: Overrides) -> bool:
         for number, (_, settings) in enumerate(stored):
             sweep.job(number).create(settings, splits[number])
         swept = [swept for swept, _ in stored]
-        sweep.write_plan(Plan(jobs=swept, launcher=launcher.settings, search=search))
+        sweep.write_plan(SweepPlan(jobs=swept, launcher=launcher.settings, search=search))
         count = f"{search.settings.trials} trials" if search else f"{len(jobs)} jobs"
         console.print(f"Checked. Running {count} in {shown(path)}")
         return _finish(sweep, launcher, trust_code=True)
@@ -89,13 +92,6 @@ def resume_sweep(
         return _finish(sweep, launcher, trust_code)
 
 
-def write_leaderboard(sweep: SweepFolder) -> Leaderboard:
-    board = rank(sweep.jobs())
-    header, rows = board.cells()
-    write_csv(sweep.leaderboard_file, [header, *rows])
-    return board
-
-
 def _launcher(composer: Composer, overrides: Overrides) -> Launcher:
     settings: Any = OmegaConf.to_container(composer.hydra(overrides).launcher, resolve=True)
     if settings.get("max_num_timeout") == 0 and "hydra.launcher.max_num_timeout" not in overrides:
@@ -113,22 +109,23 @@ def _folds(job: Planned) -> list[Planned]:
 
 def _check(jobs: Sequence[Planned], launcher: Launcher, searching: bool) -> list[list[SplitRow]]:
     """Check the data, shapes and devices of each job, and give its split."""
-    from cnn_lab.job import Job
-    from cnn_lab.training import cluster, machine
+    from cnn_lab.training.plan import make_plan
+    from cnn_lab.training.state import RunState
 
     checked: dict[str, list[SplitRow]] = {}
     splits = []
     for swept, settings in jobs:
         key = settings.model_dump_json(include={"data", "model", "loss", "trainer", "loggers"})
-        with blaming(swept):
-            if key not in checked:
-                dataset = Job(settings, in_sweep=True).data.dataset
-                if searching and not dataset.counts["val"]:
+        if not launcher.is_local:  # a login node lacks the cluster's devices, so its CPU stands in
+            here = {"accelerator": "cpu", "devices": settings.trainer.world_size, "num_nodes": 1}
+            trainer = settings.trainer.model_copy(update=here)
+            settings = settings.model_copy(update={"trainer": trainer})
+        if key not in checked:
+            with blaming(swept):
+                RunState(plan := make_plan(settings, in_sweep=True))
+                if searching and not plan.dataset.counts["val"]:
                     raise UserError("A search needs validation data. Set data.val_fraction=0.1.")
-                checked[key] = dataset.split_rows()
-            if launcher.is_local:  # a login node has other devices than the cluster
-                cluster.check(settings.trainer)
-                machine.accelerator(settings.trainer)
+            checked[key] = plan.dataset.split_rows()
         splits.append(checked[key])
     return splits
 

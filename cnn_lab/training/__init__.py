@@ -1,1 +1,1 @@
-"""The LightningModule, and what keeps a run safe while Lightning trains it."""
+"""Plan a run, and train it in a folder."""

@@ -5,7 +5,6 @@ import subprocess
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
-from pathlib import Path
 
 import torch
 from pytorch_lightning.plugins.environments import (
@@ -14,23 +13,20 @@ from pytorch_lightning.plugins.environments import (
     SLURMEnvironment,
 )
 
-from cnn_lab.errors import UserError
-from cnn_lab.ranks import launched
+from cnn_lab.runs.folder import RunFolder
 from cnn_lab.settings.training import TrainerSettings
+from cnn_lab.system.errors import UserError
+from cnn_lab.system.ranks import launched
 
 READY = b"ready"
 
 
-def world_size(trainer: TrainerSettings) -> int:
-    return trainer.devices * trainer.num_nodes
-
-
 def check(trainer: TrainerSettings) -> None:
     ranks = launched()
-    if ranks and ranks[1] != world_size(trainer):
+    if ranks and ranks[1] != trainer.world_size:
         raise UserError(
             f"{ranks[1]} processes were launched, but trainer.devices × trainer.num_nodes is "
-            f"{world_size(trainer)}. Set them to the processes per machine and the machines."
+            f"{trainer.world_size}. Set them to the processes per machine and the machines."
         )
     if not ranks and trainer.num_nodes > 1:
         raise UserError(
@@ -46,12 +42,12 @@ def plugin() -> ClusterEnvironment:
 
 
 @contextmanager
-def processes(trainer: TrainerSettings, folder: Path) -> Iterator[None]:
+def processes(trainer: TrainerSettings, run: RunFolder | None) -> Iterator[None]:
     """Start this run's other processes, unless a launcher has, and end them afterwards.
 
     Lightning's own `ddp` would run the user's whole command again, sweep and all, in each.
     """
-    if launched() or trainer.devices == 1:
+    if run is None or launched() or trainer.devices == 1:
         yield
         return
     before = dict(os.environ)
@@ -65,7 +61,7 @@ def processes(trainer: TrainerSettings, folder: Path) -> Iterator[None]:
     modules = {"PYTHONPATH": os.pathsep.join(sys.path)}
     children = [
         subprocess.Popen(
-            [sys.executable, "-m", "cnn_lab.follower", str(folder)],
+            [sys.executable, "-m", "cnn_lab.training.worker", str(run.path)],
             env=os.environ | {"RANK": str(rank), "LOCAL_RANK": str(rank), **modules},
             stdout=subprocess.PIPE,
             start_new_session=True,  # Ctrl-C reaches them through this process, at a safe step

@@ -2,25 +2,27 @@
 
 from collections import defaultdict
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from cnn_lab.hardware import native_bf16
+from cnn_lab.fast.accelerate import Backend
 from cnn_lab.network import Network
 from cnn_lab.settings import training as spec
+from cnn_lab.system.hardware import native_bf16
 
 
-def build_optimizer(settings: spec.AnyOptimizer, network: Network) -> torch.optim.Optimizer:
+def build_optimizer(
+    settings: spec.AnyOptimizer, network: Network, backend: Backend
+) -> torch.optim.Optimizer:
     groups = _groups(network, settings.weight_decay)
     match settings:
         case spec.Adam() | spec.AdamW():
-            on_cpu = network.normalize.mean.is_cpu
-            kind: Any = CpuAdam if on_cpu else partial(torch.optim.Adam, fused=True)
             decoupled = settings.type == "adamw"
-            return kind(groups, settings.lr, settings.betas, decoupled_weight_decay=decoupled)
+            return backend.adam(
+                groups, lr=settings.lr, betas=settings.betas, decoupled_weight_decay=decoupled
+            )
         case spec.Sgd(lr=lr, momentum=momentum, nesterov=nesterov):
             nesterov = nesterov and momentum > 0
             return torch.optim.SGD(groups, lr, momentum, nesterov=nesterov, fused=True)
@@ -47,39 +49,25 @@ def _groups(network: Network, weight_decay: float) -> list[dict[str, Any]]:
     ]
 
 
-class _ByGroup(torch.optim.Optimizer):
-    _update: Callable[[dict[str, Any]], None]
-
-    def step(self, closure: Callable[[], Any] | None = None) -> Any:
-        loss = closure() if closure else None
-        with torch.no_grad():
-            for group in self.param_groups:
-                if any(parameter.grad is not None for parameter in group["params"]):
-                    self._update(group)
-        return loss
-
-
-class CpuAdam(_ByGroup, torch.optim.Adam):
-    """Torch's fused update, without the checks around it, which take as long as it does."""
-
-    def _update(self, group: dict[str, Any]) -> None:
-        tensors: list[Any] = [[] for _ in range(6)]  # parameters, gradients, moments, steps
-        self._init_group(group, *tensors)
-        torch._foreach_add_(tensors[-1], 1)
-        update = torch._fused_adamw_ if group["decoupled_weight_decay"] else torch._fused_adam_
-        options = {key: group[key] for key in ("lr", "weight_decay", "eps", "amsgrad", "maximize")}
-        update(*tensors, beta1=group["betas"][0], beta2=group["betas"][1], **options)
-
-
-class Muon(_ByGroup):
+class Muon(torch.optim.Optimizer):
     """Nesterov momentum, with each hidden block's update orthogonalised (Jordan et al., 2024).
 
     Torch's own takes neither convolution filters nor the other parameters of a network.
     """
 
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        loss = closure() if closure else None
+        for group in self.param_groups:
+            self._update(group)
+        return loss
+
+    @torch.no_grad()
     def _update(self, group: dict[str, Any]) -> None:
         hidden = group["role"] == "hidden"
         momentum = self.defaults["momentum" if hidden else "sgd_momentum"]
+        # Biases decay too, and at one pace for all: their rates may be hundreds of times apart.
+        decay = 1 - self.defaults["weight_decay"] * group["lr"] / group["lr_scale"]
+        rate = torch.as_tensor(group["lr"])
         for parameter in group["params"]:
             if (gradient := parameter.grad) is None:
                 continue
@@ -89,12 +77,11 @@ class Muon(_ByGroup):
             if hidden and self.defaults["normalize"]:
                 parameter.mul_(len(parameter) ** 0.5 / parameter.norm())
             else:
-                # Biases too, and at one pace for all: their rates may be hundreds of times apart.
-                parameter.mul_(1 - self.defaults["weight_decay"] * group["lr"] / group["lr_scale"])
+                parameter.mul_(decay)
             if hidden:  # as rows with the input channel last, which is how filters lie in memory
                 rows = update.movedim(1, -1)
                 update = orthogonalise(rows.flatten(1)).view(rows.shape).movedim(-1, 1)
-            parameter.sub_(update, alpha=group["lr"])
+            parameter.addcmul_(update, rate, value=-1)
 
 
 def orthogonalise(matrix: Tensor, steps: int = 3) -> Tensor:

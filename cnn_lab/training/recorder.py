@@ -1,124 +1,211 @@
-"""What the writing process does as a run goes: log, measure, judge, print and save."""
+"""All that a run prints and writes. The callback decides when."""
 
-import math
 import time
-from collections.abc import Sequence
-from contextlib import suppress
+import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 
-import numpy as np
 import torch
-from pytorch_lightning.loggers import Logger
 from torch import Tensor
 
-from cnn_lab.console import console, format_scores
-from cnn_lab.data.module import ImageData
+from cnn_lab.inference.model import Model
 from cnn_lab.monitor import probe
 from cnn_lab.monitor.health import Evidence, baselines, diagnose
-from cnn_lab.monitor.journal import Journal
-from cnn_lab.runs import Result, RunFolder
-from cnn_lab.training import checkpoints
-from cnn_lab.training.checkpoints import Progress
-from cnn_lab.training.module import Classifier
+from cnn_lab.monitor.logs import Logs
+from cnn_lab.report import describe
+from cnn_lab.runs import checkpoints
+from cnn_lab.runs.folder import RunFolder
+from cnn_lab.runs.result import Status
+from cnn_lab.settings.overrides import flatten
+from cnn_lab.system.console import console, progress_bar
+from cnn_lab.system.signals import Interrupted
+from cnn_lab.system.storage import write_text
+from cnn_lab.system.text import command, counted, format_scores, shown
+from cnn_lab.training.plan import Plan
+from cnn_lab.training.state import RunState
+
+
+class Stop(Exception):
+    """Leaves Lightning's loop at once. Its own `should_stop` would first validate half an epoch."""
+
+    def __init__(self, status: Status, reason: str) -> None:
+        super().__init__(reason)
+        self.status, self.reason = status, reason
 
 
 class Recorder:
-    def __init__(
-        self,
-        run: RunFolder,
-        result: Result,
-        classifier: Classifier,
-        data: ImageData,
-        progress: Progress,
-        loggers: Sequence[Logger],
-        prefix: str = "",
-    ) -> None:
-        self.run, self.result, self.progress = run, result, progress
-        self.classifier, self.data, self.prefix = classifier, data, prefix
-        self.journal = Journal(run, classifier.multi_label, progress.log_sizes, loggers)
-        self.saved_step = progress.step
-        self._images = data.sample(probe.probe_size(classifier.network.image_size))
-        self._started = time.perf_counter() - progress.seconds
-        self._announced: set[tuple[str, str | None]] = set()
-        self.journal.begin(classifier.network, self._images, classifier.metric)
+    """Records nothing. In a run on several devices, every process but the first has this one."""
 
-    def say(self, line: str, style: str | None = None) -> None:
-        console.print(self.prefix + line, style=style)
-        with (
-            suppress(OSError),
-            self.run.log_file.open("a", encoding="utf-8", errors="replace") as log,
-        ):
-            log.write(f"{time.strftime('%Y-%m-%d %H:%M:%S')} {line}\n")
+    @contextmanager
+    def recording(self) -> Iterator[None]:
+        """Surrounds the whole run, and records the failure if it fails."""
+        yield
 
-    def log(self, sums: list[float], validation: dict[str, float]) -> None:
-        loss, correct, images = sums
-        step = self.progress.step
-        values = {
-            "learning_rate": self.classifier.learning_rate(step - 1),
-            "train/loss": loss / images,
-        }
-        if not self.classifier.multi_label:
-            values["train/accuracy"] = 100 * correct / images
-        values |= {f"val/{name}": value for name, value in validation.items()}
-        self.journal.log_metrics(step, self.progress.epoch, values)
+    def advance(self) -> None:
+        """Move the progress bar on by one step."""
+
+    def log(self, training: dict[str, float], validation: dict[str, float]) -> None:
+        """Add a row of metrics."""
 
     def measure(self, images: Tensor | None = None) -> None:
-        """Measure the blocks, once a step; with `images`, on the batch that went wrong."""
-        step, earlier = self.progress.step, self.journal.measurements
-        if images is not None or not earlier or earlier[-1].step != step:
-            network = self.classifier.network
-            sample = self._images.to(self.classifier.device) if images is None else images
-            self.journal.log_blocks(probe.measure(network, sample, step), network)
+        """Measure the blocks on a fixed sample, or on the `images` that went wrong."""
 
-    def judge(self, diverged: bool = False) -> None:
+    def diagnose(self, diverged: bool = False) -> None:
         """Update the verdict, and print a serious finding when it first appears."""
+
+    def print_epoch(self, validation: dict[str, float]) -> None:
+        """Print the line of the epoch that has ended."""
+
+    def save(self, optimizer: torch.optim.Optimizer) -> bool:
+        """Save a checkpoint. False if the weights are not finite, so that the old one stays."""
+        return True
+
+    def conclude(self, stop: Stop | None) -> None:
+        """Score the best weights, and write the result and the page."""
+
+
+class FolderRecorder(Recorder):
+    def __init__(self, plan: Plan, state: RunState, run: RunFolder, prefix: str) -> None:
+        """Mark the folder as running, and open its logs. A `prefix` marks a sweep's lines."""
+        self.plan, self.state, self.run, self.prefix = plan, state, run, prefix
+        loggers = [make(run.path) for make in plan.loggers]
+        if not run.split_file.exists():
+            run.write_split(plan.dataset.split_rows())
+        run.write_result(state.result)  # first, or a kill could leave new settings as finished
+        run.write_settings(plan.settings)
+        for partial in run.path.glob("**/.*.partial"):  # left by a kill
+            partial.unlink()
+        self._sample = torch.from_numpy(plan.dataset.sample(probe.probe_size(plan.dataset.size)))
+        self._logs = Logs(run, plan.dataset.task, state.progress.log_sizes, loggers)
+        self._saved_step = state.progress.step
+        self._announced: set[tuple[str, str | None]] = set()
+
+    @contextmanager
+    def recording(self) -> Iterator[None]:
+        steps = self.state.steps
+        try:
+            self._logs.write_opening(self.state.classifier.network, self._sample)
+            self._introduce()
+            self._save_if_best()
+            with progress_bar("Training", steps.stop, steps.start) as self._advance:
+                yield
+        except (Interrupted, KeyboardInterrupt):
+            self._abandon("interrupted", "Interrupted.")
+            raise
+        except OSError as error:
+            self._abandon("failed", f"Cannot write to {self.run.path}: {error}.")
+        except Exception as error:
+            self._append_to_log(traceback.format_exc())
+            reason = f"{type(error).__name__}: {error} (the traceback is in train.log)."
+            self._abandon("failed", reason)
+        finally:
+            self._logs.close("success" if self.state.result.status == "finished" else "failed")
+
+    def advance(self) -> None:
+        self._advance(1)
+
+    def log(self, training: dict[str, float], validation: dict[str, float]) -> None:
+        progress = self.state.progress
+        rate = self.state.classifier.learning_rate(progress.step - 1)
+        self._logs.log_metrics(progress.step, progress.epoch, rate, training, validation)
+
+    def measure(self, images: Tensor | None = None) -> None:
+        step, earlier = self.state.progress.step, self._logs.measurements
+        if images is not None or not earlier or earlier[-1].step != step:
+            classifier = self.state.classifier
+            sample = self._sample.to(classifier.device) if images is None else images
+            self._logs.log_blocks(
+                probe.measure(classifier.network, sample, step), classifier.network
+            )
+
+    def diagnose(self, diverged: bool = False) -> None:
+        dataset, logs = self.plan.dataset, self._logs
         evidence = Evidence(
-            self.classifier.settings,
-            baselines(self.data.dataset),
-            self.data.dataset.counts,
-            self.journal.rows,
-            self.journal.measurements,
+            self.plan.settings, baselines(dataset), dataset.counts, logs.rows, logs.measurements
         )
-        self.result.health = diagnose(evidence, diverged)
-        for finding in self.result.health.findings:
+        self.state.set_health(diagnose(evidence, diverged))
+        for finding in self.state.health.findings:
             if finding.serious and (finding.kind, finding.block) not in self._announced:
                 self._announced.add((finding.kind, finding.block))
-                self.say(f"Step {self.progress.step}: {finding.sentence}", "red")
+                self._say(f"Step {self.state.progress.step}: {finding.sentence}", "red")
 
-    def epoch_line(self, validation: dict[str, float]) -> None:
-        progress, rows = self.progress, self.journal.rows
-        first = len(rows)
-        while first and rows[first - 1]["epoch"] == progress.epoch:
-            first -= 1
-        start = (progress.epoch - 1) * self.data.steps_per_epoch
-        steps = np.diff([row["step"] for row in rows[first:]], prepend=start)
-        train = {
-            name: float(np.average([row[f"train/{name}"] for row in rows[first:]], weights=steps))
-            for name in ("loss", "accuracy")
-            if f"train/{name}" in rows[-1]
-        }
-        epochs = math.ceil(self.data.total_steps / self.data.steps_per_epoch)
-        parts = [f"Epoch {progress.epoch}/{epochs}", f"train {format_scores(train)}"]
+    def print_epoch(self, validation: dict[str, float]) -> None:
+        epoch, length = self.state.progress.epoch, self.plan.length
+        training = self._logs.training_means(since=(epoch - 1) * length.steps_per_epoch)
+        parts = [f"Epoch {epoch}/{length.epochs}", f"train {format_scores(training)}"]
         parts += [f"val {format_scores(validation)}"] if validation else []
-        line = " | ".join([*parts, f"{time.perf_counter() - self._started:.0f} s"])
-        self.say(line.replace("accuracy", "acc"))  # to fit 80 columns
+        line = " | ".join([*parts, f"{self.state.seconds:.0f} s"])
+        self._say(line.replace("accuracy", "acc"))  # to fit 80 columns
 
-    def save(self, optimizer: torch.optim.Optimizer) -> None:
+    def save(self, optimizer: torch.optim.Optimizer) -> bool:
+        state = self.state
+        if self._saved_step == state.progress.step:
+            return True
+        if not state.has_finite_weights():
+            return False
         # Last before best: if a kill falls between them, a resumed run can write the best again.
-        self.progress.log_sizes = self.journal.sync()
-        self.progress.seconds = time.perf_counter() - self._started
-        checkpoints.save(self.run.last_checkpoint, self.classifier, self.progress, optimizer)
-        self.saved_step = self.progress.step
-        self.save_if_best()
-        self.write_result()
+        progress = state.snapshot(self._logs.sync())
+        checkpoints.save(self.run.last_checkpoint, state.classifier, progress, optimizer)
+        self._saved_step = progress.step
+        self._save_if_best()
+        self.run.write_result(state.result)
+        return True
 
-    def save_if_best(self) -> None:
-        if self.progress.best and self.progress.best.step == self.progress.step:
-            checkpoints.save(self.run.best_checkpoint, self.classifier, self.progress)
+    def conclude(self, stop: Stop | None) -> None:
+        run, plan = self.run, self.plan
+        status: Status = stop.status if stop else "finished"
+        if status == "interrupted":
+            return self._abandon(status, "Interrupted.")
+        if status != "diverged":
+            self.diagnose()
+        model = Model(run, plan.settings, plan.device) if self._saved_step else None
+        scored = model.evaluate(plan.dataset) if model else {}
+        scores = {split: each.scores for split, each in scored.items()}
+        self.state.end(status, stop.reason if stop else None, scores)
+        self._logs.write_closing(self.state.progress.step, flatten(plan.settings), scores)
+        run.write_result(result := self.state.result)
+        for line, style in describe.outcome_lines(result):
+            self._say(line, style)
+        if not self.prefix:
+            self._say(f"Run folder: {shown(run.path)} (open report.html)")
+            self._say(f"TensorBoard: {command('tensorboard', '--logdir', run.tensorboard)}")
+        try:
+            from cnn_lab.report.run_page import run_page
 
-    def write_result(self) -> None:
-        result, progress = self.result, self.progress
-        result.steps, result.epochs = progress.step, progress.epoch
-        result.best_epoch = progress.best.epoch if progress.best else None
-        result.seconds = round(time.perf_counter() - self._started, 2)
-        result.images_per_second = round(progress.images / (progress.training_seconds or 1), 1)
-        self.run.write_result(result)
+            write_text(run.report_file, run_page(run, model, plan.dataset, scored))
+        except Exception as error:  # a page is never worth a run
+            self._say(f"The report could not be drawn: {error!r}", "yellow")
+
+    def _introduce(self) -> None:
+        plan, steps = self.plan, self.state.steps
+        network, environment = self.state.classifier.network, plan.environment
+        for line, style in describe.opening_lines(plan.settings, plan.dataset, network):
+            self._say(line, style)
+        start = f"Resuming at step {steps.start:,} of" if steps.start else "Training"
+        self._say(
+            f"{start} {counted(steps.stop, 'step')} in {environment.precision} on "
+            f"{environment.hardware}, threads: {environment.threads}"
+        )
+
+    def _save_if_best(self) -> None:
+        if self.state.is_best:
+            checkpoints.save(self.run.best_checkpoint, self.state.classifier, self.state.progress)
+
+    def _abandon(self, status: Status, reason: str) -> None:
+        self.state.end(status, reason, {})
+        if self._saved_step:
+            reason += f" The checkpoint of step {self._saved_step:,} is whole."
+        self._say(reason, "yellow")
+        if not self.prefix:  # a sweep prints its own
+            self._say(f"Continue with: {self.run.command('resume', self.plan.settings)}")
+        with suppress(OSError):  # the disk may be full
+            self.run.write_result(self.state.result)
+
+    def _say(self, line: str, style: str | None = None) -> None:
+        console.print(self.prefix + line, style=style)
+        self._append_to_log(f"{time.strftime('%Y-%m-%d %H:%M:%S')} {line}\n")
+
+    def _append_to_log(self, text: str) -> None:
+        file = self.run.log_file
+        with suppress(OSError), file.open("a", encoding="utf-8", errors="replace") as log:
+            log.write(text)

@@ -1,0 +1,166 @@
+"""The DataModule. It draws each batch on the host, from the seed and the batch's number alone."""
+
+import functools
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+import pytorch_lightning as pl
+import torch
+from pytorch_lightning.utilities import move_data_to_device
+from torch import Tensor
+
+from cnn_lab.data.augment import Augment, Draws, augment, draw
+from cnn_lab.data.dataset import Dataset
+from cnn_lab.data.sources import load_dataset
+from cnn_lab.runs.split import SplitName
+from cnn_lab.settings import Settings
+
+Device = torch.device
+CPU = Device("cpu")
+
+
+class Length(NamedTuple):
+    batches_per_epoch: int
+    steps_per_epoch: int
+    total_steps: int
+
+    @classmethod
+    def of(cls, settings: Settings, dataset: Dataset) -> "Length":
+        trainer = settings.trainer
+        # Batch norm needs two images on each device, so a smaller remainder joins the last batch.
+        full, rest = divmod(dataset.counts["train"], settings.data.batch_size)
+        batches = max(1, full + (rest >= 2 * trainer.world_size))
+        steps = math.ceil(batches / trainer.accumulate_grad_batches)
+        limits = (trainer.max_steps, (trainer.max_epochs or 0) * steps)
+        return cls(batches, steps, min(filter(None, limits)))
+
+    @property
+    def epochs(self) -> int:
+        return math.ceil(self.total_steps / self.steps_per_epoch)
+
+
+class Batch:
+    """What the host drew for a training step: tensors, beside the data that `rows` points into.
+
+    It is no dataclass, because Lightning's precision plugins would round its fields.
+    """
+
+    def __init__(
+        self,
+        dataset: Dataset,
+        rows: Tensor,
+        draws: Draws | None,
+        seed: Tensor,
+        device: Device = CPU,
+    ) -> None:
+        self.dataset, self.rows, self.draws, self.seed = dataset, rows, draws, seed
+        self.device = device
+
+    def to(self, device: Device, non_blocking: bool = False) -> "Batch":
+        """Lightning calls this. The rows and the seed stay with the data and torch's generators."""
+        if device == self.device:
+            return self
+        draws = move_data_to_device(self.draws, device)
+        return Batch(self.dataset, self.rows, draws, self.seed, device)
+
+    def apply(self, augment: Augment = augment) -> tuple[Tensor, Tensor]:
+        """Seed torch for dropout, fetch the rows' images and labels, and augment them."""
+        # Seeding each batch leaves a checkpoint no random state to keep.
+        torch.default_generator.manual_seed(seed := int(self.seed))
+        if self.device.type == "cuda":
+            torch.cuda.manual_seed(seed)
+        images, labels = (part.to(self.device) for part in _take(self.dataset, self.rows.numpy()))
+        if self.draws is None:
+            return images, labels
+        return augment(images, labels, self.draws, len(self.dataset.classes))
+
+    def __iter__(self) -> Iterator[Tensor]:
+        """Any other LightningModule can write `images, labels = batch`."""
+        return iter(self.apply())
+
+
+@dataclass
+class Loader:
+    """Stands in for a DataLoader. `numbers` is asked afresh for each epoch."""
+
+    numbers: Callable[[], range]
+    make: Callable[[int], Batch | tuple[Tensor, Tensor]]
+
+    def __len__(self) -> int:
+        return len(self.numbers())
+
+    def __iter__(self) -> Iterator[Batch | tuple[Tensor, Tensor]]:
+        yield from map(self.make, self.numbers())
+
+
+class ImageData(pl.LightningDataModule):
+    """Batches of uint8 images (batch, height, width, 3) and their labels."""
+
+    def __init__(
+        self, settings: Settings, dataset: Dataset | None = None, steps: range | None = None
+    ) -> None:
+        """It gives the batches of `steps`, or without them, whole epochs."""
+        super().__init__()
+        self.settings, self.steps = settings, steps
+        self.dataset = dataset or load_dataset(settings.data, settings.model.size)
+        self.length = Length.of(settings, self.dataset)
+
+    def train_dataloader(self) -> Loader:
+        order = functools.lru_cache(maxsize=1)(self._order)
+        return Loader(self._epoch_numbers, lambda number: self._draw(number, order))
+
+    def val_dataloader(self) -> Loader:
+        return self._in_order("val")
+
+    def test_dataloader(self) -> Loader:
+        return self._in_order("test")
+
+    def _epoch_numbers(self) -> range:
+        """This epoch's batches that lie within `steps`, numbered from the start of the run."""
+        batches, steps_per_epoch, _ = self.length
+        epoch = self.trainer.current_epoch if self.trainer else 0
+        start, stop = 0, batches
+        if self.steps is not None:
+            epoch += self.steps.start // steps_per_epoch
+            before = epoch * steps_per_epoch
+            per_step = self.settings.trainer.accumulate_grad_batches
+            start = max(start, (self.steps.start - before) * per_step)
+            stop = min(stop, (self.steps.stop - before) * per_step)
+        return range(epoch * batches + start, epoch * batches + stop)
+
+    def _order(self, epoch: int) -> np.ndarray:
+        random = np.random.default_rng([self.settings.seed, 0, epoch])
+        return random.permutation(self.dataset.splits["train"])
+
+    def _draw(self, number: int, order: Callable[[int], np.ndarray]) -> Batch:
+        settings, size = self.settings, self.settings.data.batch_size
+        epoch, index = divmod(number, self.length.batches_per_epoch)
+        stop = None if index == self.length.batches_per_epoch - 1 else (index + 1) * size
+        rows = self._share(order(epoch)[index * size : stop])
+        random = np.random.default_rng([settings.seed, 1, number, self._rank])
+        seed, draws = torch.tensor(int(random.integers(2**63))), None
+        if not settings.augment.is_off:
+            draws = draw(self.dataset.pixels, rows, settings.augment, random, epoch)
+        return Batch(self.dataset, torch.from_numpy(rows), draws, seed)
+
+    def _in_order(self, split: SplitName) -> Loader:
+        rows, size = self.dataset.splits[split], self.settings.data.batch_size
+        return Loader(
+            lambda: range(0, len(rows), size),
+            lambda start: _take(self.dataset, self._share(rows[start : start + size])),
+        )
+
+    @property
+    def _rank(self) -> int:
+        return self.trainer.global_rank if self.trainer else 0
+
+    def _share(self, rows: np.ndarray) -> np.ndarray:
+        """This device's part of a batch. Nothing is padded, so each image is seen once."""
+        return rows[self._rank :: self.trainer.world_size if self.trainer else 1]
+
+
+def _take(dataset: Dataset, rows: np.ndarray) -> tuple[Tensor, Tensor]:
+    return torch.from_numpy(dataset.pixels[rows]), torch.from_numpy(dataset.labels[rows])

@@ -1,0 +1,62 @@
+"""The data sources, and the two ways to load one: for training, and for scoring alone.
+
+Each module here is a source. It has a settings class, and a function `read(data, size)` that gives
+`Files` or a whole `Dataset`. The annotation of `data` ties the two together. Checking any setting
+imports all of these modules, so they put off slow imports such as NumPy.
+"""
+
+import functools
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+from cnn_lab.data.listing import Files
+from cnn_lab.runs.split import SplitRow
+from cnn_lab.settings.data import DataSettings, sources
+from cnn_lab.settings.size import Size
+
+if TYPE_CHECKING:
+    from cnn_lab.data.dataset import Dataset
+    from cnn_lab.task import Task
+
+
+def load_dataset(
+    data: DataSettings,
+    size: Size | int,
+    recorded: list[SplitRow] | None = None,
+    task: "Task | None" = None,
+) -> "Dataset":
+    """Data to train on. With a run's `recorded` split and `task`, it is exactly that run's data."""
+    from cnn_lab.data import files, split
+
+    source = read_source(data, size := Size.of(size))
+    if not isinstance(source, Files):
+        return split.for_training(source, data)
+    if recorded is not None:
+        return files.load_recorded(source, size, data.resize, recorded, task)
+    return split.for_training(files.load_listed(source, size, data.resize), data)
+
+
+def load_shared(data: DataSettings, size: Size) -> "Dataset":
+    """For a sweep, whose jobs mostly share their data: it is read again only for other settings."""
+    return _load_last(data.model_copy(update={"batch_size": 1}), size)
+
+
+_load_last = functools.lru_cache(maxsize=1)(load_dataset)
+
+
+def load_for_scoring(data: DataSettings, size: Size, task: "Task") -> "Dataset":
+    """Other data than a run's own: all of it in `test`, and labelled for the run's `task`."""
+    from cnn_lab.data import files
+    from cnn_lab.data.dataset import encode_labels
+
+    dataset = read_source(data, size)
+    if isinstance(dataset, Files):
+        dataset = files.load_listed(dataset, size, data.resize, task.classes)
+    rows = dataset.rows
+    labels = encode_labels(task, map(dataset.label_names, rows), rows, len(dataset.pixels))
+    splits = {"train": rows[:0], "val": rows[:0], "test": rows}
+    return replace(dataset, task=task, labels=labels, splits=splits)  # type: ignore[arg-type]
+
+
+def read_source(data: DataSettings, size: Size) -> "Files | Dataset":
+    return sources()[type(data)].read(data, size)

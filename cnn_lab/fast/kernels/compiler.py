@@ -1,0 +1,148 @@
+"""Compile a kernel for the shapes it is called with, cache it, and run it on torch's threads."""
+
+import contextlib
+import ctypes
+import functools
+import hashlib
+import threading
+from collections.abc import Callable
+from typing import Any
+
+import llvmlite.binding as llvm
+import torch
+from torch import Tensor
+
+from cnn_lab.fast.kernels import vectors
+from cnn_lab.fast.kernels.vectors import Array, Value, emit
+from cnn_lab.system import hardware
+from cnn_lab.system.errors import UserError
+from cnn_lab.system.storage import atomic_write, data_home
+
+# Every OpenMP thread enters here. If the team is smaller than asked for, each does several parts.
+# The call is an array of integers: parts, scratch memory, then two for each argument.
+_TEMPLATE = """
+define void @kernel(ptr noalias %call) nounwind "min-legal-vector-width"="512" {{
+entry:
+  {0}
+  %threads = load i64, ptr %call
+  %memory.at = getelementptr i64, ptr %call, i64 1
+  %memory = load ptr, ptr %memory.at
+  %member = call i32 @omp_get_thread_num()
+  %team = call i32 @omp_get_num_threads()
+  br label %work
+work:
+  %part = phi i32 [%member, %entry], [%next, %done]
+  %thread = zext i32 %part to i64
+  %scratch = getelementptr [{scratch_bytes} x i8], ptr %memory, i64 %thread
+  {1}
+  br label %done
+done:
+  %next = add i32 %part, %team
+  %parts = trunc i64 %threads to i32
+  %more = icmp slt i32 %next, %parts
+  br i1 %more, label %work, label %exit
+exit:
+  ret void
+}}
+declare i32 @omp_get_thread_num()
+declare i32 @omp_get_num_threads()
+{2}
+"""
+_compiling = threading.Lock()
+
+
+def kernel(body: Callable[..., None]) -> Callable[..., None]:
+    """Positional arguments are contiguous tensors, integers or None; keywords are constants."""
+    compiled: dict[Any, tuple[ctypes.c_void_p, int]] = {}
+
+    @functools.wraps(body)
+    def run(*arguments: Tensor | int | None, **constants: Any) -> None:
+        if torch.is_grad_enabled():  # as in a backward pass with create_graph
+            raise UserError("Second derivatives need trainer.fast_kernels=false.")
+        threads = torch.get_num_threads()
+        call = [threads, 0]
+        forms: list[Any] = []
+        for argument in arguments:
+            if isinstance(argument, Tensor):
+                assert argument.is_contiguous()
+                call += argument.data_ptr(), (shape := argument.shape)[0]
+                # Only a lone first dimension is a constant: any other may be the batch.
+                forms.append((argument.dtype, len(shape), *(shape[1:] or shape)))
+            else:
+                call += 0, argument or 0
+                forms.append(None if argument is None else ())
+        key = (*forms, *constants.items())
+        if key not in compiled:
+            with _compiling:
+                source, scratch_bytes = _trace(body, forms, constants)
+                compiled[key] = _load(source, body.__name__), scratch_bytes
+        function, scratch_bytes = compiled[key]
+        memory = torch.empty(threads * scratch_bytes, dtype=torch.uint8, device="cpu")
+        call[1] = memory.data_ptr()
+        hardware.openmp().GOMP_parallel(function, (ctypes.c_int64 * len(call))(*call), threads, 0)
+
+    return run
+
+
+def _trace(body: Any, forms: list[Any], constants: dict[str, Any]) -> tuple[str, int]:
+    program = vectors.program = vectors.Program()
+
+    def read(kind: str, slot: int) -> Value:
+        address = emit("ptr", f"getelementptr i64, ptr %call, i64 {slot}")
+        return emit(kind, f"load {kind}, {address}")
+
+    def argument(slot: int, form: Any) -> Array | Value | None:
+        if not form:
+            return None if form is None else read("i64", slot + 1)
+        dtype, rank, *shape = form
+        return Array(read("ptr", slot), dtype, [read("i64", slot + 1), *shape][-rank:])
+
+    body(*(argument(2 + 2 * place, form) for place, form in enumerate(forms)), **constants)
+    text = map("\n".join, (program.cells, program.lines, sorted(program.declarations)))
+    return _TEMPLATE.format(*text, scratch_bytes=program.scratch_bytes), program.scratch_bytes
+
+
+@functools.cache
+def _backend() -> tuple[llvm.TargetMachine, llvm.ExecutionEngine, str]:
+    llvm.initialize_native_target()
+    llvm.initialize_native_asmprinter()
+    for name in ("omp_get_thread_num", "omp_get_num_threads"):
+        llvm.add_symbol(name, ctypes.cast(getattr(hardware.openmp(), name), ctypes.c_void_p).value)
+    cpu, features = llvm.get_host_cpu_name(), llvm.get_host_cpu_features()
+    if "avx512f" in features and not vectors.AVX512:  # follow ATEN_CPU_CAPABILITY
+        features.update({name: False for name in features if name.startswith("avx512")})
+    target = llvm.Target.from_triple(llvm.get_process_triple())
+    machine, owned = (target.create_target_machine(cpu, features.flatten(), jit=True) for _ in "12")
+    engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), owned)
+    return machine, engine, f"{target.triple} {cpu} {features.flatten()} {llvm.llvm_version_info}"
+
+
+@functools.cache
+def _load(source: str, name: str) -> ctypes.c_void_p:
+    machine, engine, identity = _backend()
+    name = f"{name.strip('_')}_{hashlib.sha256((identity + source).encode()).hexdigest()[:24]}"
+    path = data_home() / "kernels" / f"{name}.o"
+    stored = b""
+    with contextlib.suppress(OSError):
+        stored = path.read_bytes()
+    checksum, code = stored[:32], stored[32:]
+    if checksum != hashlib.sha256(code).digest():  # absent or damaged
+        code = _compile(source.replace("@kernel", f"@{name}"), machine)
+        with contextlib.suppress(OSError):  # without a cache, each run compiles
+            path.parent.mkdir(parents=True, exist_ok=True)
+            with atomic_write(path) as file:
+                file.write(hashlib.sha256(code).digest() + code)
+    engine.add_object_file(llvm.ObjectFileRef.from_data(code))
+    engine.finalize_object()
+    return ctypes.c_void_p(engine.get_function_address(name))
+
+
+def _compile(source: str, machine: llvm.TargetMachine) -> bytes:
+    module = llvm.parse_assembly(source)
+    module.triple, module.data_layout = machine.triple, str(machine.target_data)
+    module.verify()
+    options = llvm.create_pipeline_tuning_options(speed_level=1)
+    options.loop_unrolling = options.loop_vectorization = options.loop_interleaving = False
+    builder = llvm.create_pass_builder(machine, options)
+    builder.getModulePassManager().run(module, builder)
+    return machine.emit_object(module)

@@ -1,0 +1,139 @@
+"""Convolution by its definition, for few channels: an image at a time, so it stays in cache."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from cnn_lab.fast.kernels.batch_norm import channel_sums
+from cnn_lab.fast.kernels.compiler import kernel
+from cnn_lab.fast.kernels.pooling import Geometry, copy, outputs, read_unpooled, write_pooled
+from cnn_lab.fast.kernels.products import TILE, column_runs, outer_sum, paired
+from cnn_lab.fast.kernels.vectors import THREAD, Array, grid, loop, pair, runs, scratch, share
+
+
+def _pack(filters: Tensor, dtype: torch.dtype) -> Tensor:
+    """(out, y, x, in) becomes (1, y, floats or pairs along x and in, out)."""
+    filters = filters.flatten(2)
+    if paired(dtype):
+        filters = F.pad(filters.to(dtype), (0, filters.shape[2] % 2)).contiguous().view(torch.int32)
+    return filters.permute(1, 2, 0).contiguous()[None]
+
+
+def _canvas(dtype: torch.dtype, out: Sequence[int], size: int, channels: int) -> Array:
+    """Zeros under filters of `size` that make `out`, and a pixel more for a pair's second half."""
+    height, width = (side + size for side in out)
+    canvas = scratch(dtype if paired(dtype) else torch.float32, height, width, channels)
+    canvas.clear()
+    return canvas
+
+
+def _correlate(canvas: Array, filters: Array, bias: Any, out: Array) -> None:
+    size, depth, channels = filters.shape
+    step = 2 if paired(canvas.dtype) else 1
+    for y in loop(out.shape[0]):
+        for cs in column_runs(channels):
+            for xs in runs(out.shape[1], TILE // len(cs)):
+                terms = (
+                    (
+                        (canvas.spread(y + dy, x, j * step) for x in xs),
+                        [filters[dy, j, c] for c in cs],
+                    )
+                    for dy in loop(size)
+                    for j in loop(depth)
+                )
+                sums = outer_sum([[bias[c] if bias else 0 for c in cs]] * len(xs), terms)
+                for x, row in zip(xs, sums, strict=True):
+                    for c, total in zip(cs, row, strict=True):
+                        out[y, x, c] = total
+
+
+def _add_filter_gradient(canvas: Array, grad: Array, total: Array) -> None:
+    """Sum over pixels, so pairs are made of neighbours in a row."""
+    size, depth, channels = total.shape
+    step = 1
+    if paired(canvas.dtype):
+        pairs, step = scratch(torch.int32, *canvas.shape), 2
+        left, right = canvas.rows(), canvas.crop(0, 1, canvas.shape[:2]).rows()
+        for index in grid(left.shape[0] - 1, left.shape[1]):
+            pairs.rows()[index] = pair(left[index], right[index])
+        canvas = pairs
+
+    def gradient(y: Any, x: Any, c: Any) -> Any:
+        return pair(grad[y, x, c], grad[y, x + 1, c]) if step == 2 else grad[y, x, c]
+
+    for cs in column_runs(channels):
+        rows = TILE // len(cs)
+        for dys in runs(size, max(1, rows // depth)):
+            for js in runs(depth, rows):
+                taps = [(dy, j) for dy in dys for j in js]
+                terms = (
+                    (
+                        (canvas.spread(y + dy, x, j) for dy, j in taps),
+                        [gradient(y, x, c) for c in cs],
+                    )
+                    for y in loop(grad.shape[0])
+                    for x in loop(grad.shape[1], step)
+                )
+                sums = outer_sum([[0] * len(cs)] * len(taps), terms)
+                for tap, row in zip(taps, sums, strict=True):
+                    for c, value in zip(cs, row, strict=True):
+                        total[*tap, c] += value
+
+
+@kernel
+def _forward(x: Array, filters: Array, bias: Any, out: Array, winners: Any, *, g: Geometry) -> None:
+    canvas = _canvas(x.dtype, g.out, g.size, x.shape[3])
+    full = scratch(x.dtype, *g.out, out.shape[3]) if g.window else None
+    for n in share(x.shape[0]):
+        copy(x.at(n), canvas.crop(g.before, g.before, x.shape[1:3]))
+        _correlate(canvas, filters.at(0), bias, full or out.at(n))
+        if full:
+            write_pooled(full, out, winners, n, g.window)
+
+
+@kernel
+def _backward(
+    x: Array, grad: Array, winners: Any, flipped: Any, x_grad: Any, parts: Any, *, g: Geometry
+) -> None:
+    """Either gradient may be None. The filters' comes in parts, one for each thread."""
+    margin = g.size - 1 - g.before if x_grad else 0
+    padded = _canvas(x.dtype, x.shape[1:3], g.size, grad.shape[3])
+    full = padded.crop(margin, margin, g.out)
+    canvas = _canvas(x.dtype, g.out, g.size, x.shape[3])
+    for n in share(x.shape[0]):
+        read_unpooled(full, grad, winners, n, g.window)
+        if x_grad:
+            _correlate(padded, flipped.at(0), None, x_grad.at(n))
+        if parts:
+            copy(x.at(n), canvas.crop(g.before, g.before, x.shape[1:3]))
+            _add_filter_gradient(canvas, full, parts.at(THREAD))
+
+
+class DirectConv(torch.autograd.Function):
+    """Filters are (out, y, x, in)."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, filters: Tensor, bias: Tensor | None, g: Geometry) -> Tensor:
+        out, winners = outputs(x, g.out, len(filters), g.window)
+        _forward(x, _pack(filters, x.dtype), bias, out, winners, g=g)
+        ctx.save_for_backward(x, filters, winners)
+        ctx.geometry = g
+        return out
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        x, filters, winners = ctx.saved_tensors
+        channels, size, _, depth = filters.shape
+        grad, flipped, x_grad, parts, filter_grad = grad.contiguous(), None, None, None, None
+        if ctx.needs_input_grad[0]:
+            flipped = _pack(filters.flip(1, 2).transpose(0, 3), x.dtype)
+            x_grad = torch.empty_like(x)
+        if ctx.needs_input_grad[1]:
+            parts = filters.new_zeros(torch.get_num_threads(), size, size * depth, channels)
+        _backward(x, grad, winners, flipped, x_grad, parts, g=ctx.geometry)
+        if parts is not None:
+            filter_grad = parts.sum(0).permute(2, 0, 1).reshape(filters.shape).contiguous()
+        return x_grad, filter_grad, channel_sums(grad) if ctx.needs_input_grad[2] else None, None

@@ -1,0 +1,74 @@
+"""A run on the console: its data, its network and its outcome."""
+
+from collections.abc import Iterator
+
+from cnn_lab.data.dataset import Dataset
+from cnn_lab.network import Network
+from cnn_lab.runs.result import Result
+from cnn_lab.settings import Settings
+from cnn_lab.system.console import console, print_table
+from cnn_lab.system.text import counted, format_scores, some
+
+MOST_SKIPPED_SHOWN = 20
+
+Line = tuple[str, str | None]
+"""A line for the console, and its style."""
+
+
+def opening_lines(settings: Settings, dataset: Dataset, network: Network) -> Iterator[Line]:
+    yield data_line(settings, dataset), None
+    counts = zip(dataset.classes, dataset.class_counts("train"), strict=True)
+    yield f"Classes, with training images: {some((f'{c} {n:,}' for c, n in counts), 12)}", None
+    for first in dataset.skipped[:1]:
+        count, example = len(dataset.skipped), f"{first.path}: {first.reason}"
+        yield f"Skipped {count:,} unreadable, listed in result.json, such as {example}", "yellow"
+    yield from ((note, None) for note in dataset.notes)
+    yield model_line(network), None
+
+
+def outcome_lines(result: Result) -> Iterator[Line]:
+    best = f" Best epoch: {result.best_epoch}." if result.best_epoch else ""
+    reason = f" {result.reason}" if result.reason else ""
+    ending = f"{result.status.capitalize()} after {counted(result.steps, 'step')}"
+    speed = f"{result.seconds:.0f} s ({result.images_per_second:,.0f} images/s)"
+    yield f"{ending}, {speed}.{best}{reason}", "bold"
+    for name, scores in (("Validation", result.val), ("Test", result.test)):
+        if scores:
+            yield f"{name}: {format_scores(scores)}", "bold"
+    yield f"Health: {result.health.verdict}", None
+    yield from ((f"  {finding.sentence}", None) for finding in result.health.findings)
+
+
+def data_line(settings: Settings, dataset: Dataset) -> str:
+    counts = ", ".join(f"{count:,} {split}" for split, count in dataset.counts.items())
+    return (
+        f"Data: {settings.data.type}, {len(dataset.classes):,} classes"
+        f"{' (multi-label)' * dataset.task.multi_label}, {counts}; "
+        f"images of {dataset.source_size} px, used at {dataset.size}"
+    )
+
+
+def model_line(network: Network) -> str:
+    blocks = network.leaves().values()
+    return (
+        f"Model: {len(blocks)} blocks, {network.size:,} parameters, "
+        f"{sum(block.multiplications for block in blocks):,} multiply-adds an image"
+    )
+
+
+def describe(settings: Settings, dataset: Dataset, network: Network) -> None:
+    console.print(data_line(settings, dataset))
+    splits = [split for split, count in dataset.counts.items() if count]
+    counts = zip(dataset.classes, *map(dataset.class_counts, splits), strict=True)
+    print_table(["class", *splits], ([name, *(f"{n:,}" for n in each)] for name, *each in counts))
+    console.print(f"Skipped files: {len(dataset.skipped):,}")
+    for skipped in dataset.skipped[:MOST_SKIPPED_SHOWN]:
+        console.print(f"  {skipped.path}: {skipped.reason}")
+    for note in dataset.notes:
+        console.print(note)
+
+    console.print(f"\n{model_line(network)}")
+    header = ["block", "type", "output", "parameters", "multiply-adds"]
+    blocks = network.leaves().values()
+    rows = ([b.name, b.kind, b.output, f"{b.size:,}", f"{b.multiplications:,}"] for b in blocks)
+    print_table(header, rows, names=2)

@@ -1,0 +1,89 @@
+"""`result.json`: how a run went."""
+
+from typing import TYPE_CHECKING, Literal
+
+from pydantic import BaseModel, Field
+
+from cnn_lab.runs.split import SplitName
+
+if TYPE_CHECKING:
+    from cnn_lab.task import Task
+
+FORMAT = 1
+
+Status = Literal["running", "finished", "interrupted", "diverged", "pruned", "failed"]
+Verdict = Literal["healthy", "warning", "broken"]
+Scores = dict[str, float | None]
+"""`loss`, and the task's metrics in percent. None stands for a value that is not finite."""
+
+
+class Skipped(BaseModel):
+    path: str
+    reason: str
+
+
+class Finding(BaseModel):
+    kind: Literal[
+        "dead_units",
+        "vanishing_weights",
+        "vanishing_gradients",
+        "diverged",
+        "not_learning",
+        "overfitting",
+    ]
+    block: str | None
+    evidence: str
+    fix: str
+    """Overrides to try, as typed on the command line."""
+    serious: bool
+
+    @property
+    def sentence(self) -> str:
+        where = f" in {self.block}" if self.block else ""
+        return f"{self.kind}{where}: {self.evidence} Try: {self.fix}"
+
+
+class Health(BaseModel):
+    verdict: Verdict = "healthy"
+    findings: list[Finding] = Field(default_factory=list)
+
+
+class Environment(BaseModel):
+    versions: dict[str, str]
+    hardware: str
+    threads: int
+    precision: Literal["fp32", "bf16"]
+
+
+class Resume(BaseModel):
+    step: int
+    overrides: list[str]
+
+
+class Result(BaseModel):
+    format: int = FORMAT
+    status: Status = "running"
+    reason: str | None = None
+    """Why the run ended before its limit."""
+    steps: int = 0
+    epochs: int = 0
+    best_epoch: int | None = None
+    metric: str = "accuracy"
+    classes: list[str] = Field(default_factory=list)
+    counts: dict[SplitName, int] = Field(default_factory=dict)
+    fingerprint: str | None = None
+    """Names the content of data that is not files, and so has no `split.csv`."""
+    skipped: list[Skipped] = Field(default_factory=list)
+    val: Scores | None = None
+    test: Scores | None = None
+    seconds: float = 0.0
+    images_per_second: float = 0.0
+    health: Health = Field(default_factory=Health)
+    environment: Environment | None = None
+    resumes: list[Resume] = Field(default_factory=list)
+
+    @property
+    def task(self) -> "Task":
+        from cnn_lab.task import make_task  # ranking runs does not wait for NumPy
+
+        return make_task(self.classes, multi_label=self.metric == "map")

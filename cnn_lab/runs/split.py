@@ -1,0 +1,56 @@
+"""`split.csv`: each image file of a run, with its labels and its side of the split."""
+
+import csv
+import functools
+import io
+from pathlib import Path
+from typing import Literal, NamedTuple
+
+from cnn_lab.system.storage import from_cell, write_csv
+
+SplitName = Literal["train", "val", "test"]
+SCORED: tuple[SplitName, ...] = ("val", "test")
+LABEL_SEPARATOR = "|"
+
+
+class SplitRow(NamedTuple):
+    path: str
+    labels: tuple[str, ...]
+    split: SplitName
+    digest: int | None = None
+    """Names the image's content. It is None for a file not yet opened, and in the first runs."""
+
+
+def read_split(path: Path) -> list[SplitRow]:
+    with path.open(encoding="utf-8-sig", errors="surrogateescape", newline="") as file:
+        return [
+            SplitRow(
+                from_cell(row["path"]),
+                _split_labels(from_cell(row["label"])),
+                row["split"],  # type: ignore[arg-type]
+                int(row["digest"], 16) if row.get("digest") else None,
+            )
+            for row in csv.DictReader(file)
+        ]
+
+
+def write_split(path: Path, rows: list[SplitRow]) -> None:
+    # With its prefix a digest stays text in a spreadsheet, which would round a number.
+    cells = (
+        (row.path, _join_labels(row.labels), row.split, row.digest and f"{row.digest:#018x}")
+        for row in rows
+    )
+    write_csv(path, [("path", "label", "split", "digest"), *cells])
+
+
+@functools.lru_cache(maxsize=10_000)
+def _join_labels(labels: tuple[str, ...]) -> str:
+    # CSV within the cell, so that a class name may hold the separator.
+    cell = io.StringIO()
+    csv.writer(cell, delimiter=LABEL_SEPARATOR).writerow(labels)
+    return cell.getvalue().removesuffix("\r\n")
+
+
+@functools.lru_cache(maxsize=10_000)
+def _split_labels(cell: str) -> tuple[str, ...]:
+    return tuple(next(csv.reader([cell], delimiter=LABEL_SEPARATOR), []))

@@ -1,0 +1,30 @@
+"""The size of an image or a feature map."""
+
+from typing import NamedTuple, Self
+
+
+class Size(NamedTuple):
+    height: int
+    width: int
+
+    @classmethod
+    def of(cls, given: int | tuple[int, ...]) -> Self:
+        """One number stands for a square."""
+        return cls(given, given) if isinstance(given, int) else cls(*given)
+
+    @property
+    def pixels(self) -> int:
+        return self.height * self.width
+
+    @property
+    def shape(self) -> tuple[int, int, int]:
+        """The shape of an RGB image's array."""
+        return self.height, self.width, 3
+
+    @property
+    def pillow(self) -> tuple[int, int]:
+        """Pillow puts the width first."""
+        return self.width, self.height
+
+    def __str__(self) -> str:
+        return f"{self.height}×{self.width}"

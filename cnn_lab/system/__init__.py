@@ -1,0 +1,1 @@
+"""The machine and the process: hardware, signals, files, the console and errors."""

@@ -1,0 +1,40 @@
+"""Printing. Names and paths are users' text, so nothing is read as markup."""
+
+import multiprocessing
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+
+from rich.console import Console
+from rich.table import Table
+
+Advance = Callable[..., None]
+"""Moves a progress bar on by an amount. Its `total` may be given late."""
+
+console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
+stderr = Console(markup=False, highlight=False, emoji=False, soft_wrap=True, stderr=True)
+
+
+def print_table(header: Sequence[str], rows: Iterable[Sequence[str]], names: int = 1) -> None:
+    """The first `names` columns are set left, the rest right. No cell is cut or wrapped."""
+    table = Table(box=None, pad_edge=False)
+    for index, name in enumerate(header):
+        table.add_column(name, justify="left" if index < names else "right")
+    for row in rows:
+        table.add_row(*row)
+    Console(markup=False, highlight=False, emoji=False, width=10_000).print(table)
+
+
+@contextmanager
+def progress_bar(label: str, total: int | None, done: int = 0) -> Iterator[Advance]:
+    """Yields the function that advances a bar, which only a terminal shows."""
+    screen = console if console.file.isatty() else stderr  # lines are printed above its bar
+    if not screen.file.isatty() or multiprocessing.parent_process():  # workers share one screen
+        yield lambda amount, total=None: None
+        return
+    from rich.progress import Progress
+
+    with Progress(
+        console=screen, transient=True, redirect_stdout=False, refresh_per_second=2
+    ) as bar:
+        task = bar.add_task(label, total=total, completed=done)
+        yield lambda amount, total=None: bar.update(task, advance=amount, total=total)

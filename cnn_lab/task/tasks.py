@@ -1,0 +1,200 @@
+"""The two tasks. Labels are class indices in one, and rows of 0 and 1 in the other."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import numpy as np
+
+from cnn_lab.settings.training import AnyLoss
+from cnn_lab.system.errors import UserError
+from cnn_lab.task.metrics import METRICS, Answers, Tally, average_precisions
+
+
+@dataclass(frozen=True)
+class Task(ABC):
+    classes: list[str]
+
+    multi_label: ClassVar[bool]
+    metrics: ClassVar[tuple[str, ...]]
+    """What is scored. The first picks the best epoch."""
+    training_metrics: ClassVar[tuple[str, ...]]
+    """What is also counted on the training batches."""
+
+    @property
+    def metric(self) -> str:
+        return self.metrics[0]
+
+    @abstractmethod
+    def encode(self, indices: Sequence[Sequence[int]]) -> np.ndarray:
+        """The labels of images, from each one's class indices."""
+
+    @abstractmethod
+    def names(self, label: Any) -> tuple[str, ...]:
+        """The classes in one image's label."""
+
+    @abstractmethod
+    def counts(self, labels: np.ndarray) -> np.ndarray:
+        """The number of images in each class."""
+
+    @abstractmethod
+    def strata(self, labels: np.ndarray) -> np.ndarray:
+        """For each image, the number of the group whose share a split must keep."""
+
+    @abstractmethod
+    def baseline(self, labels: np.ndarray) -> float:
+        """The best that a constant answer scores in `metric`, in percent."""
+
+    @abstractmethod
+    def check_loss(self, loss: AnyLoss) -> None:
+        """Refuse a loss that cannot learn this task."""
+
+    @abstractmethod
+    def decide(self, logits: np.ndarray) -> np.ndarray:
+        """The network's answers, in the form of labels."""
+
+    @abstractmethod
+    def count_answers(self, logits: np.ndarray) -> np.ndarray:
+        """How many labels each image is given."""
+
+    @abstractmethod
+    def tally(self, logits: np.ndarray, labels: np.ndarray) -> Tally: ...
+
+    @abstractmethod
+    def mistakes(
+        self, logits: np.ndarray, probabilities: np.ndarray, labels: np.ndarray
+    ) -> list[tuple[int, int]]:
+        """Each wrong answer as an image's place and a class, the most confident first."""
+
+    def confusion(self, logits: np.ndarray, labels: np.ndarray) -> np.ndarray | None:
+        """Images by true and predicted class, where the task has such a matrix."""
+        return None
+
+    def average_precisions(self, logits: np.ndarray, labels: np.ndarray) -> np.ndarray | None:
+        """Each class's average precision, where the task is scored by it."""
+        return None
+
+    def score(self, logits: np.ndarray, labels: np.ndarray) -> dict[str, float]:
+        """Each metric, in percent."""
+        logits = np.nan_to_num(logits)
+        answers = Answers(logits, labels, self.tally(logits, labels))
+        return {name: METRICS[name].measure(answers) for name in self.metrics}
+
+
+class SingleLabel(Task):
+    multi_label = False
+    metrics = ("accuracy",)
+    training_metrics = ("accuracy",)
+
+    def encode(self, indices: Sequence[Sequence[int]]) -> np.ndarray:
+        if any(len(each) != 1 for each in indices):
+            raise UserError(
+                "This data has images with several labels or none, but the run gives each image "
+                "one. Score it on single-label data."
+            )
+        return np.array([each[0] for each in indices], np.int64)
+
+    def names(self, label: Any) -> tuple[str, ...]:
+        return (self.classes[label],)
+
+    def counts(self, labels: np.ndarray) -> np.ndarray:
+        return np.bincount(labels, minlength=len(self.classes))
+
+    def strata(self, labels: np.ndarray) -> np.ndarray:
+        return labels
+
+    def baseline(self, labels: np.ndarray) -> float:
+        return 100 * int(self.counts(labels).max()) / len(labels)
+
+    def check_loss(self, loss: AnyLoss) -> None:
+        """Every loss can."""
+
+    def decide(self, logits: np.ndarray) -> np.ndarray:
+        return logits.argmax(1)  # a top-k test would count a dead network's ties as right
+
+    def count_answers(self, logits: np.ndarray) -> np.ndarray:
+        return np.ones(len(logits), int)
+
+    def tally(self, logits: np.ndarray, labels: np.ndarray) -> Tally:
+        given = self.decide(logits)
+        return Tally(self.counts(labels), self.counts(given), self.counts(labels[given == labels]))
+
+    def mistakes(
+        self, logits: np.ndarray, probabilities: np.ndarray, labels: np.ndarray
+    ) -> list[tuple[int, int]]:
+        given = self.decide(logits)
+        order = np.argsort(-probabilities.max(1), kind="stable")
+        return [(place, given[place]) for place in order if given[place] != labels[place]]
+
+    def confusion(self, logits: np.ndarray, labels: np.ndarray) -> np.ndarray:
+        matrix = np.zeros((len(self.classes),) * 2, np.int64)
+        np.add.at(matrix, (labels, self.decide(logits)), 1)
+        return matrix
+
+
+class MultiLabel(Task):
+    multi_label = True
+    metrics = ("map", "f1")
+    training_metrics = ()
+
+    def encode(self, indices: Sequence[Sequence[int]]) -> np.ndarray:
+        labels = np.zeros((len(indices), len(self.classes)), np.uint8)
+        images = np.repeat(np.arange(len(indices)), [len(each) for each in indices])
+        labels[images, [index for each in indices for index in each]] = 1
+        return labels
+
+    def names(self, label: Any) -> tuple[str, ...]:
+        return tuple(self.classes[index] for index in np.flatnonzero(label))
+
+    def counts(self, labels: np.ndarray) -> np.ndarray:
+        return labels.sum(0, dtype=np.int64)
+
+    def strata(self, labels: np.ndarray) -> np.ndarray:
+        """An image counts under its rarest label. Images with no label are a group of their own."""
+        places = self.counts(labels).argsort(kind="stable").argsort()
+        images, classes = labels.nonzero()
+        strata = np.full(len(labels), len(places))
+        np.minimum.at(strata, images, places[classes])
+        return strata
+
+    def baseline(self, labels: np.ndarray) -> float:
+        return self.score(np.zeros(labels.shape, np.float32), labels)[self.metric]
+
+    def check_loss(self, loss: AnyLoss) -> None:
+        if loss.picks_one_class:
+            raise UserError(
+                f"loss={loss.type} picks one class per image, but this data has images with "
+                "several labels. Use loss=sigmoid or loss=weighted."
+            )
+        if loss.class_weights:
+            raise UserError(
+                "loss.class_weights needs one label per image. "
+                "For multi-label data use loss=weighted loss.pos_weight=balanced."
+            )
+
+    def decide(self, logits: np.ndarray) -> np.ndarray:
+        return logits > 0  # a probability above one half
+
+    def count_answers(self, logits: np.ndarray) -> np.ndarray:
+        return self.decide(logits).sum(1)
+
+    def tally(self, logits: np.ndarray, labels: np.ndarray) -> Tally:
+        given = self.decide(logits)
+        return Tally(self.counts(labels), self.counts(given), self.counts(given & (labels > 0)))
+
+    def mistakes(
+        self, logits: np.ndarray, probabilities: np.ndarray, labels: np.ndarray
+    ) -> list[tuple[int, int]]:
+        """Only an image's worst label counts."""
+        errors = np.where(labels > 0, -logits, logits)
+        worst, sizes = errors.argmax(1), errors.max(1)
+        order = np.argsort(-sizes, kind="stable")
+        return [(place, worst[place]) for place in order if sizes[place] > 0]
+
+    def average_precisions(self, logits: np.ndarray, labels: np.ndarray) -> np.ndarray:
+        return average_precisions(logits, labels)
+
+
+def make_task(classes: Sequence[str], multi_label: bool) -> Task:
+    return (MultiLabel if multi_label else SingleLabel)(list(classes))

@@ -1,0 +1,103 @@
+"""Train a plan in a folder. New runs, resumed runs and the jobs of a sweep all come here."""
+
+import logging
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import pytorch_lightning as pl
+import torch
+from pytorch_lightning.strategies import DDPStrategy
+
+from cnn_lab.data.batches import ImageData
+from cnn_lab.runs import claims
+from cnn_lab.runs.folder import RunFolder
+from cnn_lab.system.ranks import is_writer
+from cnn_lab.system.signals import HeldSignals
+from cnn_lab.training import cluster
+from cnn_lab.training.callback import Pruner, RunCallback, check_patience
+from cnn_lab.training.plan import Plan
+from cnn_lab.training.recorder import FolderRecorder, Recorder, Stop
+from cnn_lab.training.state import RunState
+
+
+def train(
+    plan: Plan,
+    state: RunState,
+    run: RunFolder | None,
+    pruner: Pruner | None = None,
+    prefix: str = "",
+) -> None:
+    """Train to the plan's end in `run`, which the caller has locked."""
+    recorder = FolderRecorder(plan, state, run, prefix) if run and is_writer() else Recorder()
+    signals = HeldSignals()
+    with _configured(plan.environment.threads), recorder.recording():
+        with signals.holding(), cluster.processes(plan.settings.trainer, run):
+            stop = _fit(plan, state, RunCallback(plan, state, recorder, signals, pruner))
+        if signals.received and not stop:
+            stop = Stop("interrupted", "Interrupted.")
+        recorder.conclude(stop)
+    signals.deliver()
+
+
+def train_new(plan: Plan, folder: Path | None) -> RunFolder | None:
+    """Train in a new folder. Under torchrun, every process but the first gives None."""
+    state = RunState(plan)
+    if not is_writer():
+        train(plan, state, None)
+        return None
+    with claims.claim(folder) as path:
+        train(plan, state, run := RunFolder(path))
+    return run
+
+
+def _fit(plan: Plan, state: RunState, callback: RunCallback) -> Stop | None:
+    """Hand the remaining steps to Lightning. Gives what stopped them early, if anything did."""
+    settings, length = plan.settings.trainer, plan.length
+    if not state.steps:
+        return None
+    trainer = pl.Trainer(
+        accelerator=plan.device,
+        devices=settings.devices,
+        num_nodes=settings.num_nodes,
+        strategy=DDPStrategy() if settings.world_size > 1 else "auto",
+        plugins=[cluster.plugin()],
+        max_epochs=length.epochs - state.steps.start // length.steps_per_epoch,
+        accumulate_grad_batches=settings.accumulate_grad_batches,
+        limit_val_batches=None if plan.dataset.counts["val"] else 0,
+        reload_dataloaders_every_n_epochs=1,  # the first and last epochs may be partial
+        callbacks=[callback],
+        num_sanity_val_steps=0,
+        use_distributed_sampler=False,
+        # Under Slurm, Lightning would load any hpc_ckpt_1.ckpt that lies in the working folder.
+        default_root_dir=Path(__file__).parent,
+        logger=False,
+        enable_checkpointing=False,
+        enable_model_summary=False,
+        enable_progress_bar=False,  # it would count a resumed run from zero
+    )
+    try:
+        check_patience(plan, state)
+        trainer.fit(state.classifier, ImageData(plan.settings, plan.dataset, state.steps))
+    except Stop as stop:
+        return stop
+    return None
+
+
+@contextmanager
+def _configured(threads: int) -> Iterator[None]:
+    """Set the threads and silence Lightning's tips, and put everything back afterwards."""
+    loggers = [logging.getLogger(name) for name in ("pytorch_lightning", "lightning_fabric")]
+    levels, threads_before = [logger.level for logger in loggers], torch.get_num_threads()
+    torch.set_num_threads(threads)
+    for logger in loggers:
+        logger.setLevel(logging.ERROR)
+    try:
+        with warnings.catch_warnings(), torch.random.fork_rng(devices=[]):
+            warnings.filterwarnings("ignore", module="pytorch_lightning|lightning_fabric")
+            yield
+    finally:
+        torch.set_num_threads(threads_before)
+        for logger, level in zip(loggers, levels, strict=True):
+            logger.setLevel(level)
