@@ -3,7 +3,7 @@ import pytest
 import torch
 from torch.nn import functional
 
-from cnn_lab.data.augment import CUTOUT_GREY, Draws, _positions, augment, draw
+from cnn_lab.data.augment import CUTOUT_GREY, Draws, _positions, apply_draws, augment
 from cnn_lab.settings.augment import AugmentSettings
 
 ALL = {"flip": True, "shift": 3, "crop": 0.4, "colour": 0.3, "cutout": 0.3, "mixup": 1, "cutmix": 1}
@@ -17,9 +17,7 @@ def run(images, labels=None, seed=0, epoch=0, **settings):
     rows = np.arange(len(images))
     given = torch.tensor(images), torch.tensor(rows if labels is None else labels)
     rng = np.random.default_rng(seed)
-    result = augment(
-        *given, draw(images, rows, AugmentSettings(**settings), rng, epoch), len(images)
-    )
+    result = augment(*given, AugmentSettings(**settings), len(images), rng, epoch)
     np.testing.assert_array_equal(given[0], images)
     assert result[0].dtype == torch.uint8 and result[0].shape == images.shape
     return result[0].numpy(), result[1].numpy()
@@ -65,7 +63,7 @@ def test_resampling_agrees_with_torch(side):
     windows = np.stack([rng.uniform(-3, side, (8, 2)), rng.uniform(-1, 1, (8, 2))], 2)
     ys, xs = (_positions(*windows[:, axis].T, side) for axis in (0, 1))
     draws = Draws(ys, xs, None, torch.zeros(8, 4), None)
-    result, _ = augment(torch.tensor(images), torch.arange(8), draws, 8)
+    result, _ = apply_draws(torch.tensor(images), torch.arange(8), draws, 8)
     at = (windows[..., :1] + windows[..., 1:] * np.arange(side)) / (side - 1) * 2 - 1
     grid = np.stack(np.broadcast_arrays(at[:, 1, None, :], at[:, 0, :, None]), 3)
     planes = torch.tensor(images).permute(0, 3, 1, 2).double()

@@ -53,6 +53,7 @@ def server(archive):
             body = b"<html>Sign in</html>" if self.path == "/portal" else archive.read_bytes()
             self.send_response(404 if self.path == "/gone" else 200)
             self.send_header("Content-Length", str(len(body)))
+            self.send_header("Content-Encoding", "gzip")  # as some servers say of any .gz file
             self.end_headers()
             self.wfile.write(body[: {"/cut": 1000, "/gone": 0}.get(self.path)])
 

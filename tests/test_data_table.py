@@ -5,7 +5,9 @@ from PIL import Image
 from cnn_lab.data.sources import load_dataset, load_for_scoring
 from cnn_lab.data.sources.folder import Folder
 from cnn_lab.data.sources.table import Csv
+from cnn_lab.settings.size import Size
 from cnn_lab.system.errors import UserError
+from cnn_lab.task import make_task
 
 ONE = {"1": "cat", "2": "dog", "3": "sea lion", "4": "cat"}
 SEVERAL = {"1": "cat+dog", "2": "dog", "3": "", "4": "cat"}
@@ -155,9 +157,9 @@ def test_a_recorded_multi_label_split_needs_no_table(load, tmp_path):
     first = load("file,labels\n1.png,cat|dog\n2.png,dog\n3.png,\n4.png,cat\n")
     data = Csv(table=tmp_path / "labels.csv")
     with pytest.raises(UserError, match="several labels"):
-        load_for_scoring(data, 4, first.classes, False)
+        load_for_scoring(data, Size(4, 4), make_task(first.classes, False))
     data.table.unlink()
-    assert labels(load_dataset(data, 4, first.split_rows(), first.classes)) == SEVERAL
+    assert labels(load_dataset(data, 4, first.split_rows(), first.task)) == SEVERAL
 
 
 def test_a_table_gives_the_same_data_as_class_folders(tmp_path):

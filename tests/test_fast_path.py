@@ -12,7 +12,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from cnn_lab.data.augment import augment, draw
+from cnn_lab.data.augment import apply_draws, draw
 from cnn_lab.fast import accelerate as fast
 from cnn_lab.network import Network
 from cnn_lab.settings.augment import AugmentSettings
@@ -378,7 +378,7 @@ def test_the_passes_join_neighbours():
 def test_off_means_off():
     network, _ = build([*MIXED, {"type": "dropout"}], 14, 1)
     backend = fast.accelerate(network, enabled=False)
-    assert (backend.forward, backend.augment) == (network, augment)
+    assert (backend.forward, backend.augment) == (network, apply_draws)
     assert type(backend.adam(network.parameters())) is torch.optim.Adam
 
 
@@ -392,5 +392,5 @@ def test_augmentation_equals_torchs(seed):
     network, images = build([], size, rng.randint(1, 9))
     rows = np.arange(len(images))
     given = images, torch.from_numpy(rows), draw(images.numpy(), rows, settings, numbers, 0), 9
-    ours, torchs = fast.accelerate(network).augment(*given), augment(*given)
+    ours, torchs = fast.accelerate(network).augment(*given), apply_draws(*given)
     assert all(map(torch.equal, ours, torchs))

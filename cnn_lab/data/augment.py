@@ -47,6 +47,19 @@ class Draws(NamedTuple):
 Augment = Callable[[Tensor, Tensor, Draws, int], tuple[Tensor, Tensor]]
 
 
+def augment(
+    images: Tensor,
+    labels: Tensor,
+    settings: AugmentSettings,
+    classes: int,
+    rng: np.random.Generator,
+    epoch: int,
+) -> tuple[Tensor, Tensor]:
+    """Both halves in one call, for a batch on the CPU."""
+    draws = draw(images.numpy(), np.arange(len(images)), settings, rng, epoch)
+    return apply_draws(images, labels, draws, classes)
+
+
 def draw(
     pixels: np.ndarray,
     rows: np.ndarray,
@@ -66,7 +79,9 @@ def draw(
     )
 
 
-def augment(images: Tensor, labels: Tensor, draws: Draws, classes: int) -> tuple[Tensor, Tensor]:
+def apply_draws(
+    images: Tensor, labels: Tensor, draws: Draws, classes: int
+) -> tuple[Tensor, Tensor]:
     """Takes and gives uint8 (batch, height, width, 3). Mixed labels are float (batch, classes)."""
     x = _resample_rows(images, draws.ys)
     x = _resample_rows(x.transpose(1, 2), draws.xs).transpose(1, 2)

@@ -12,7 +12,7 @@ import torch
 from pytorch_lightning.utilities import move_data_to_device
 from torch import Tensor
 
-from cnn_lab.data.augment import Augment, Draws, augment, draw
+from cnn_lab.data.augment import Augment, Draws, apply_draws, draw
 from cnn_lab.data.dataset import Dataset
 from cnn_lab.data.sources import load_dataset
 from cnn_lab.runs.split import SplitName
@@ -60,13 +60,13 @@ class Batch:
         self.device = device
 
     def to(self, device: Device, non_blocking: bool = False) -> "Batch":
-        """Lightning calls this. The rows and the seed stay with the data and torch's generators."""
+        """Lightning calls this. Only the draws move: the host reads the rows and the seed."""
         if device == self.device:
             return self
         draws = move_data_to_device(self.draws, device)
         return Batch(self.dataset, self.rows, draws, self.seed, device)
 
-    def apply(self, augment: Augment = augment) -> tuple[Tensor, Tensor]:
+    def apply(self, augment: Augment = apply_draws) -> tuple[Tensor, Tensor]:
         """Seed torch for dropout, fetch the rows' images and labels, and augment them."""
         # Seeding each batch leaves a checkpoint no random state to keep.
         torch.default_generator.manual_seed(seed := int(self.seed))
@@ -80,6 +80,9 @@ class Batch:
     def __iter__(self) -> Iterator[Tensor]:
         """Any other LightningModule can write `images, labels = batch`."""
         return iter(self.apply())
+
+    def __getitem__(self, index: int) -> Tensor:
+        return self.apply()[index]
 
 
 @dataclass

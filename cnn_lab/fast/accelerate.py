@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from cnn_lab.data.augment import Augment, Draws, augment
+from cnn_lab.data.augment import Augment, Draws, apply_draws
 from cnn_lab.fast.adam import CpuAdam
 from cnn_lab.network import Network
 from cnn_lab.system import hardware
@@ -23,7 +23,7 @@ class Backend:
     """The parts of a step that have a faster equivalent."""
 
     forward: Callable[[Tensor], Tensor]
-    augment: Augment = augment
+    augment: Augment = apply_draws
     adam: Callable[..., torch.optim.Optimizer] = _plain_adam
 
 
@@ -47,7 +47,7 @@ def _adam(groups: list[dict[str, Any]], **options: Any) -> torch.optim.Optimizer
 
 def _augment(images: Tensor, labels: Tensor, draws: Draws, classes: int) -> tuple[Tensor, Tensor]:
     if not images.is_cpu or torch.compiler.is_compiling():
-        return augment(images, labels, draws, classes)
+        return apply_draws(images, labels, draws, classes)
     from cnn_lab.fast.kernels import augment as kernels  # imports the compiler
 
     return kernels.augment(images, labels, draws, classes)

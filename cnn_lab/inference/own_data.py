@@ -20,7 +20,7 @@ def find_own(run: RunFolder, stored: Settings, data: DataSettings) -> Dataset | 
         return load_own(run, stored, data)
     recorded, result = run.read_split() or [], run.result
     source = read_source(data, stored.model.size)
-    if isinstance(source, Files) != bool(recorded):
+    if isinstance(source, Files) != bool(recorded):  # only files have a `split.csv`
         return None
     only_moved = _source_keys(data, "root") == _source_keys(stored.data, "root")
     relisted = source.list(result.classes) if isinstance(source, Files) and not only_moved else None
@@ -64,14 +64,15 @@ def count_trained_on(run: RunFolder, stored: Settings, other: Dataset) -> int:
 def _is_in_digest_order(
     scored: Dataset, stored: Settings, data: DataSettings, recorded: list[SplitRow]
 ) -> bool:
-    """The first runs stored no digests, but listed each split's images in the order of theirs."""
+    """A `split.csv` without digests still lists each split's images in digest order."""
     dataset = scored
     with suppress(UserError):  # the training images are more evidence, if they are there
         dataset = load_dataset(data, stored.model.size, recorded, scored.task)
     assert dataset.digests is not None
     steps = np.concatenate([np.diff(dataset.digests[rows]) for rows in dataset.splits.values()])
     joins = 2 if stored.data.folds else 0  # both sides of a fold draw on two such lists
-    return len(steps) > 0 and int((steps < 0).sum()) <= joins
+    # Other images are out of order at every second step. An edited image costs one step.
+    return len(steps) > 0 and int((steps < 0).sum()) <= joins + len(steps) // 8
 
 
 def _source_keys(data: DataSettings, *ignored: str) -> dict[str, object]:

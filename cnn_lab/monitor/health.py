@@ -100,7 +100,7 @@ class Evidence:
 
 def baselines(dataset: Dataset) -> dict[str, float]:
     task = dataset.task
-    splits: list[SplitName] = ["train", "val"] if task.metric in task.training_metrics else ["val"]
+    splits: list[SplitName] = ["train", "val"] if task.counts_accuracy else ["val"]
     return {
         f"{split}/{task.metric}": task.baseline(dataset.labels[dataset.splits[split]])
         for split in splits

@@ -41,7 +41,7 @@ class Logs:
         self._metrics, self._blocks, self._events = self._files.values()
         self.loggers = loggers
         self.rows, self.measurements = run.read_metrics(), run.read_measurements()
-        self._task, self._training_names = task, ("loss", *task.training_metrics)
+        self._task, self._training_names = task, ["loss"] + ["accuracy"] * task.counts_accuracy
         training = [f"train/{name}" for name in self._training_names]
         validation = [f"val/{name}" for name in ("loss", *task.metrics)]
         if self._metrics.tell() == 0:

@@ -18,7 +18,7 @@ if TYPE_CHECKING:  # reading a checkpoint does not wait for Lightning
     from pytorch_lightning import LightningModule
 
 
-class Best(BaseModel):
+class Best(BaseModel, populate_by_name=True):
     step: int
     epoch: int
     score: tuple[float, float] = Field(alias="merit")

@@ -69,6 +69,7 @@ class Result(BaseModel):
     epochs: int = 0
     best_epoch: int | None = None
     metric: str = "accuracy"
+    multi_label: bool = Field(default_factory=lambda stored: stored["metric"] == "map")
     classes: list[str] = Field(default_factory=list)
     counts: dict[SplitName, int] = Field(default_factory=dict)
     fingerprint: str | None = None
@@ -86,4 +87,4 @@ class Result(BaseModel):
     def task(self) -> "Task":
         from cnn_lab.task import make_task  # ranking runs does not wait for NumPy
 
-        return make_task(self.classes, multi_label=self.metric == "map")
+        return make_task(self.classes, self.multi_label)

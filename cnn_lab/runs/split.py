@@ -18,7 +18,7 @@ class SplitRow(NamedTuple):
     labels: tuple[str, ...]
     split: SplitName
     digest: int | None = None
-    """Names the image's content. It is None for a file not yet opened, and in the first runs."""
+    """Names the image's content. It is None for a file not yet opened, and in older runs."""
 
 
 def read_split(path: Path) -> list[SplitRow]:

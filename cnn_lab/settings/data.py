@@ -46,7 +46,8 @@ class DataSettings(Section):
 def sources() -> dict[type[DataSettings], ModuleType]:
     """The registry: each module of `data/sources/`, under the settings class that it reads.
 
-    The modules are plug-ins, so they are found when first needed and never imported by name.
+    The modules are plug-ins, so they are found when first needed and never imported by name. The
+    annotation of `data` in a module's `read` names its class, so it must not be a string.
     """
     package = importlib.import_module("cnn_lab.data.sources")
     found = pkgutil.iter_modules(package.__path__, f"{package.__name__}.")

@@ -1,6 +1,6 @@
 """The settings of losses, optimisers, schedules and the trainer."""
 
-from typing import Annotated, Literal
+from typing import Annotated, ClassVar, Literal
 
 from pydantic import Field
 
@@ -16,20 +16,25 @@ class LossSettings(Section):
     class_weights: Literal["balanced"] | None = None
     """`balanced` weighs each image by the rarity of its class."""
 
-    @property
-    def picks_one_class(self) -> bool:
-        """Whether its probabilities are a softmax over the classes, and not a sigmoid of each."""
-        return self.type in ("sparse_softmax", "softmax")
+    picks_one_class: ClassVar[bool]
+    """Whether its probabilities are a softmax over the classes, and not a sigmoid of each."""
 
 
-class PlainLoss(LossSettings):
-    type: Literal["sparse_softmax", "softmax", "sigmoid"]
+class SoftmaxLoss(LossSettings):
+    type: Literal["sparse_softmax", "softmax"]
+    picks_one_class = True
+
+
+class SigmoidLoss(LossSettings):
+    type: Literal["sigmoid"] = "sigmoid"
+    picks_one_class = False
 
 
 class WeightedLoss(LossSettings):
     type: Literal["weighted"] = "weighted"
     pos_weight: Positive | list[Positive] | dict[str, Positive] | Literal["balanced"] = 3.0
     """One number; one per class, in order or by name; or negatives over positives, per class."""
+    picks_one_class = False
 
 
 class OptimizerSettings(Section):
@@ -98,7 +103,7 @@ class Step(ScheduleSettings):
     """Multiplies the rate at each milestone."""
 
 
-AnyLoss = Annotated[PlainLoss | WeightedLoss, Field(discriminator="type")]
+AnyLoss = Annotated[SoftmaxLoss | SigmoidLoss | WeightedLoss, Field(discriminator="type")]
 AnyOptimizer = Annotated[Adam | AdamW | Sgd | Muon, Field(discriminator="type")]
 AnySchedule = Annotated[Constant | Decay | OneCycle | Step, Field(discriminator="type")]
 TestViews = Literal["none", "flip", "flip_shift"]

@@ -120,7 +120,7 @@ def _joblib_task(sweep: SweepFolder, cores: int, config: DictConfig) -> None:
             raise_on_signals()
             run_job(sweep, config.job, cores)
     except Interrupted as interrupted:
-        signals.received = interrupted.number
+        signals.note(interrupted.number)
     finally:
         signals.install()
 

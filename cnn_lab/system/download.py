@@ -1,6 +1,7 @@
 """Download a file with fsspec, which Lightning installs anyway."""
 
 from pathlib import Path
+from urllib.parse import unquote
 
 import aiohttp
 import fsspec
@@ -16,13 +17,19 @@ class DownloadError(Exception):
 
 def download(url: str, target: Path, label: str, max_bytes: int) -> None:
     timeout = aiohttp.ClientTimeout(sock_connect=TIMEOUT_SECONDS, sock_read=TIMEOUT_SECONDS)
-    client = {"timeout": timeout, "trust_env": True}  # the environment may name a proxy
+    # The environment may name a proxy. An archive stays packed, whatever the server calls it.
+    client = {"timeout": timeout, "trust_env": True, "auto_decompress": False}
+    client["headers"] = {"Accept-Encoding": "identity"}
+    if not url.startswith(("http://", "https://", "file://")):
+        raise DownloadError("an address must start with https://, http:// or file://")
     try:
-        system, path = fsspec.url_to_fs(url, client_kwargs=client)
+        system, path = fsspec.url_to_fs(
+            unquote(url) if url.startswith("file:") else url, client_kwargs=client
+        )
         with progress_bar(label, None) as advance:
             system.get_file(path, str(target), callback=_Progress(advance, max_bytes))
     except FileNotFoundError as error:
-        raise DownloadError("the server answered Not Found") from error
+        raise DownloadError("Not Found") from error
     except aiohttp.ClientPayloadError as error:
         raise DownloadError(f"it stopped after {target.stat().st_size:,} bytes") from error
     except (OSError, ValueError, aiohttp.ClientError) as error:

@@ -19,8 +19,8 @@ class Task(ABC):
     multi_label: ClassVar[bool]
     metrics: ClassVar[tuple[str, ...]]
     """What is scored. The first picks the best epoch."""
-    training_metrics: ClassVar[tuple[str, ...]]
-    """What is also counted on the training batches."""
+    counts_accuracy: ClassVar[bool]
+    """Whether accuracy is also counted on the training batches."""
 
     @property
     def metric(self) -> str:
@@ -85,7 +85,7 @@ class Task(ABC):
 class SingleLabel(Task):
     multi_label = False
     metrics = ("accuracy",)
-    training_metrics = ("accuracy",)
+    counts_accuracy = True
 
     def encode(self, indices: Sequence[Sequence[int]]) -> np.ndarray:
         if any(len(each) != 1 for each in indices):
@@ -136,7 +136,7 @@ class SingleLabel(Task):
 class MultiLabel(Task):
     multi_label = True
     metrics = ("map", "f1")
-    training_metrics = ()
+    counts_accuracy = False
 
     def encode(self, indices: Sequence[Sequence[int]]) -> np.ndarray:
         labels = np.zeros((len(indices), len(self.classes)), np.uint8)

@@ -55,7 +55,7 @@ class RunCallback(pl.Callback):
         self._batch = batch
 
     def on_before_backward(self, trainer: pl.Trainer, module: Any, loss: Tensor) -> None:
-        # On the CPU a look costs nothing, and catches the fault before it spreads to every block.
+        # Stop before the fault spreads to every block. A GPU would have to wait for this check.
         if loss.is_cpu and not math.isfinite(self._summed(loss.detach())):
             raise self._diverged()
 

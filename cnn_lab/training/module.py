@@ -1,4 +1,4 @@
-"""The LightningModule. A training step reads from `on_train_batch_start` to `optimizer_step`."""
+"""The LightningModule. A training step reads from `training_step` to `optimizer_step`."""
 
 import copy
 from typing import Any
@@ -84,11 +84,6 @@ class Classifier(pl.LightningModule):
 
     # One training step, in the order in which Lightning calls its parts.
 
-    def on_train_batch_start(self, batch: Batch | Examples, index: int) -> None:
-        """The host has drawn the batch. Here it adds the learning rate."""
-        dtype = torch.float64 if self.device.type == "cpu" else torch.float32
-        self._rate = torch.full((), self.learning_rate(self.step), dtype=dtype, device=self.device)
-
     def training_step(self, batch: Batch | Examples, index: int) -> dict[str, Any]:
         augment = self._backend(self.network).augment
         images, labels = batch.apply(augment) if isinstance(batch, Batch) else batch
@@ -107,8 +102,10 @@ class Classifier(pl.LightningModule):
             torch.nn.utils.clip_grad_norm_(self.network.parameters(), limit, foreach=True)
 
     def optimizer_step(self, epoch: int, index: int, optimizer: Any, closure: Any = None) -> None:
+        dtype = torch.float64 if self.device.type == "cpu" else torch.float32
+        rate = torch.full((), self.learning_rate(self.step), dtype=dtype, device=self.device)
         for group in optimizer.param_groups:
-            group["lr"] = self._rate * group["lr_scale"]
+            group["lr"] = rate * group["lr_scale"]
         optimizer.step(closure=closure)  # the closure runs the two parts above
         if self.average is not None:
             self._update_average(self.average)

@@ -17,7 +17,7 @@ from cnn_lab.runs import checkpoints
 from cnn_lab.runs.folder import RunFolder
 from cnn_lab.runs.result import Status
 from cnn_lab.settings.overrides import flatten
-from cnn_lab.system.console import console, progress_bar
+from cnn_lab.system.console import Advance, console, progress_bar
 from cnn_lab.system.signals import Interrupted
 from cnn_lab.system.storage import write_text
 from cnn_lab.system.text import command, counted, format_scores, shown
@@ -34,7 +34,10 @@ class Stop(Exception):
 
 
 class Recorder:
-    """Records nothing. In a run on several devices, every process but the first has this one."""
+    """What the callback may ask for. This base class does none of it.
+
+    In a run on several devices, every process but the first has this one.
+    """
 
     @contextmanager
     def recording(self) -> Iterator[None]:
@@ -78,6 +81,7 @@ class FolderRecorder(Recorder):
         self._sample = torch.from_numpy(plan.dataset.sample(probe.probe_size(plan.dataset.size)))
         self._logs = Logs(run, plan.dataset.task, state.progress.log_sizes, loggers)
         self._saved_step = state.progress.step
+        self._advance: Advance = lambda amount: None
         self._announced: set[tuple[str, str | None]] = set()
 
     @contextmanager

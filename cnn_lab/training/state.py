@@ -51,6 +51,7 @@ class RunState:
         resumed = Resume(step=self.progress.step, overrides=list(overrides))
         self._result = Result(
             metric=dataset.task.metric,
+            multi_label=dataset.task.multi_label,
             classes=dataset.classes,
             counts=dataset.counts,
             fingerprint=dataset.fingerprint,
@@ -115,7 +116,7 @@ class RunState:
         progress = self.progress
         score = (validation[self._result.metric], -validation["loss"]) if validation else (0.0, 0.0)
         if not validation or progress.best is None or score > progress.best.score:
-            progress.best = Best(step=progress.step, epoch=progress.epoch, merit=score)
+            progress.best = Best(step=progress.step, epoch=progress.epoch, score=score)
 
     def set_health(self, health: Health) -> None:
         self._result.health = health

@@ -1,8 +1,8 @@
 """The data sources, and the two ways to load one: for training, and for scoring alone.
 
-Each module here is a source. It has a settings class, and a function `read(data, size)` that gives
-`Files` or a whole `Dataset`. The annotation of `data` ties the two together. Checking any setting
-imports all of these modules, so they put off slow imports such as NumPy.
+Every module or package here is a source, so a source's helpers go inside its package. A source has
+a settings class, and a function `read(data, size)` that gives `Files` or a whole `Dataset`.
+Checking any setting imports all of these modules, so they put off slow imports such as NumPy.
 """
 
 import functools

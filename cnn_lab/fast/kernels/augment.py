@@ -50,8 +50,8 @@ def _times(a: Value, b: Any) -> Value:
 
 def _recolour(pixels: Value, colours: Array) -> Value:
     values = [(pixels >> shift & 255).to(FLOATS, "sitofp") for shift in (0, 8, 16)]
-    grey = sum(_times(value, share) for value, share in zip(values, LUMA, strict=True))
-    base = _times(grey, colours.spread(1)) + colours.spread(2) + 0.5
+    shares = [_times(value, share) for value, share in zip(values, LUMA, strict=True)]
+    base = _times(shares[0] + shares[1] + shares[2], colours.spread(1)) + colours.spread(2) + 0.5
     levels = [(_times(value, colours.spread(0)) + base).to(WORDS, "fptosi") for value in values]
     red, green, blue = (where(x < 0, 0, where(x > 255, 255, x, WORDS), WORDS) for x in levels)
     return red | green << 8 | blue << 16
