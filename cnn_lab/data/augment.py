@@ -106,6 +106,8 @@ def mixed_labels(labels: Tensor, mixing: Mixing | None, classes: int) -> Tensor:
 
 def _resample_rows(images: Tensor, positions: Tensor) -> Tensor:
     each, above = torch.arange(len(images), device=images.device)[:, None], positions >> 8
+    if positions.is_cpu and not (positions & 255).any():  # flips and shifts blend nothing
+        return images[each, above]
     below = (above + 1).clamp(max=images.shape[1] - 1)
     return _blend(images[each, above], images[each, below], (positions & 255)[..., None, None])
 

@@ -184,7 +184,7 @@ def _margin(first: Row, second: Row) -> str:
 
 
 def _critical_t(freedom: int) -> float:
-    import mpmath  # torch installs it; SciPy would add half a second to every import of Lightning
+    import mpmath  # torch installs it; SciPy takes eight times as long to import
 
     def excess(t: float) -> float:
         tails = mpmath.betainc(freedom / 2, 0.5, 0, freedom / (freedom + t**2), regularized=True)
