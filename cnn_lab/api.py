@@ -4,6 +4,7 @@ import os
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from cnn_lab.data.scan import SUFFIXES
 from cnn_lab.runs import claims
 from cnn_lab.runs.folder import RunFolder
 from cnn_lab.settings import Settings
@@ -11,6 +12,7 @@ from cnn_lab.settings.compose import Composer
 from cnn_lab.settings.overrides import Overrides, parse
 from cnn_lab.system.errors import UserError
 from cnn_lab.system.process import importing_torch
+from cnn_lab.system.storage import user_path
 
 if TYPE_CHECKING:
     from cnn_lab.inference.model import Model
@@ -29,6 +31,30 @@ def train(*overrides: str, config_dir: str | Path | None = None) -> RunFolder | 
     """
     composer, given = Composer(config_dir), parse(overrides)
     return start_run(composer.settings(given), given, composer)
+
+
+def learn(
+    path: str | os.PathLike[str], *overrides: str, config_dir: str | Path | None = None
+) -> RunFolder | None:
+    """As `train`, for the best classifier of a folder of class folders or a table of labels."""
+    composer, given = Composer(config_dir), learning(path) | parse(overrides)
+    return start_run(composer.settings(given), given, composer)
+
+
+def learning(path: str | os.PathLike[str]) -> Overrides:
+    """The overrides that `learn PATH` is short for."""
+    if not (found := user_path(path)).exists():
+        raise UserError(
+            f"{path} does not exist. Name a folder that holds one folder of images per class, "
+            "or a table of file names and labels."
+        )
+    if found.is_dir():
+        return {"experiment": "photos", "data": "folder", "data.root": str(found)}
+    if found.suffix.lower() in (".zip", ".gz", ".tar", *SUFFIXES):
+        raise UserError(
+            f"{path} is neither a folder nor a table. Name the folder of your images, unpacked."
+        )
+    return {"experiment": "photos", "data": "csv", "data.table": str(found)}
 
 
 def start_run(settings: Settings, overrides: Overrides, composer: Composer) -> RunFolder | None:

@@ -7,6 +7,7 @@ from pathlib import Path
 from cnn_lab.system.errors import UserError, suggest
 
 SUMMARIES = {
+    "learn": ("PATH [KEY=VALUE...]", "classify your photos, and audit the labels"),
     "describe": ("[KEY=VALUE...]", "show shapes and data, without training"),
     "resume": ("DIR [KEY=VALUE...]", "continue a run, or finish a sweep"),
     "repeat": ("RUN [KEY=VALUE...]", "start a new run with a run's settings"),
@@ -19,7 +20,8 @@ EXAMPLES = """\
 examples:
   cnn-lab experiment=demo                      drawn pictures; no download
   cnn-lab model=cifar10 loss=sparse_softmax    CIFAR-10, downloaded once
-  cnn-lab data=folder data.root=~/photos       your photos, a folder per class
+  cnn-lab learn ~/photos                       your photos, a folder per class
+  cnn-lab data=folder data.root=~/photos       the same, trained from scratch
   cnn-lab optimizer.lr=3e-4 trainer.max_epochs=5 model.blocks.conv1.channels=32
   cnn-lab -m loss=softmax,sigmoid seed=0,1,2   a sweep, ranked at the end
   cnn-lab --cfg job                            every key, with its value
@@ -98,7 +100,10 @@ def _help(parser: argparse.ArgumentParser) -> str:
 
 def _command_parser(name: str) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(f"cnn-lab {name}", description=SUMMARIES[name][1])
-    if name == "describe":
+    if name == "learn":
+        parser.add_argument("path", metavar="PATH", help="a folder of class folders, or a table")
+        parser.add_argument("-m", "--multirun", action="store_true", help="sweep over KEY=A,B")
+    if name in ("learn", "describe"):
         return parser
     if name == "report":
         parser.add_argument("folders", nargs="+", type=Path, metavar="DIR")

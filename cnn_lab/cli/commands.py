@@ -36,7 +36,16 @@ def train_command(arguments: Namespace) -> int:
         first = {k: v.values[0] if isinstance(v, Axis) else v for k, v in overrides.items()}
         _print_config(composer, first, arguments)
         return 0
-    if arguments.multirun or composer.asks_for_sweep(overrides):
+    return _start(composer, overrides, arguments.multirun)
+
+
+def learn_command(arguments: Namespace) -> int:
+    overrides = api.learning(arguments.path) | parse(arguments.overrides, arguments.multirun)
+    return _start(_composer(arguments), overrides, arguments.multirun)
+
+
+def _start(composer: Composer, overrides: Overrides, multirun: bool) -> int:
+    if multirun or composer.asks_for_sweep(overrides):
         from cnn_lab.sweeps.sweep import start_sweep
 
         return int(not start_sweep(composer, overrides))
@@ -57,9 +66,9 @@ def _print_config(composer: Composer, overrides: Overrides, arguments: Namespace
 def describe_command(arguments: Namespace) -> int:
     settings = _composer(arguments).settings(parse(arguments.overrides))
 
-    from cnn_lab.data.sources import load_dataset
+    from cnn_lab.data.prepare import prepare
 
-    dataset = load_dataset(settings.data, settings.model.size)
+    settings, dataset = prepare(settings)
 
     with importing_torch():
         from cnn_lab.network import Network
@@ -142,6 +151,7 @@ def _output_file(file: Path, suffix: str) -> Path:
 
 COMMANDS: dict[str, Callable[[Namespace], int]] = {
     "train": train_command,
+    "learn": learn_command,
     "describe": describe_command,
     "resume": resume_command,
     "repeat": repeat_command,

@@ -14,12 +14,23 @@ from torch import Tensor
 
 from cnn_lab.data.augment import Augment, Draws, apply_draws, draw
 from cnn_lab.data.dataset import Dataset
-from cnn_lab.data.sources import load_dataset
+from cnn_lab.data.features import Features, FeatureTable
+from cnn_lab.data.prepare import prepare
 from cnn_lab.runs.split import SplitName
 from cnn_lab.settings import Settings
+from cnn_lab.settings.training import Lbfgs
 
 Device = torch.device
 CPU = Device("cpu")
+
+
+Inputs = Tensor | Features
+Examples = tuple[Inputs, Tensor]
+
+
+def batch_size(settings: Settings, dataset: Dataset) -> int:
+    whole = isinstance(settings.optimizer, Lbfgs)
+    return dataset.counts["train"] if whole else settings.data.batch_size
 
 
 class Length(NamedTuple):
@@ -31,7 +42,7 @@ class Length(NamedTuple):
     def of(cls, settings: Settings, dataset: Dataset) -> "Length":
         trainer = settings.trainer
         # Batch norm needs two images on each device, so a smaller remainder joins the last batch.
-        full, rest = divmod(dataset.counts["train"], settings.data.batch_size)
+        full, rest = divmod(dataset.counts["train"], batch_size(settings, dataset))
         batches = max(1, full + (rest >= 2 * trainer.world_size))
         steps = math.ceil(batches / trainer.accumulate_grad_batches)
         limits = (trainer.max_steps, (trainer.max_epochs or 0) * steps)
@@ -54,34 +65,48 @@ class Batch:
         rows: Tensor,
         draws: Draws | None,
         seed: Tensor,
+        table: FeatureTable | None = None,
         device: Device = CPU,
     ) -> None:
         self.dataset, self.rows, self.draws, self.seed = dataset, rows, draws, seed
-        self.device = device
+        self.table, self.device = table, device
 
     def to(self, device: Device, non_blocking: bool = False) -> "Batch":
         """Lightning calls this. Only the draws move: the host reads the rows and the seed."""
         if device == self.device:
             return self
         draws = move_data_to_device(self.draws, device)
-        return Batch(self.dataset, self.rows, draws, self.seed, device)
+        return Batch(self.dataset, self.rows, draws, self.seed, self.table, device)
 
-    def apply(self, augment: Augment = apply_draws) -> tuple[Tensor, Tensor]:
+    def apply(self, augment: Augment = apply_draws) -> Examples:
         """Seed torch for dropout, fetch the rows' images and labels, and augment them."""
         # Seeding each batch leaves a checkpoint no random state to keep.
         torch.default_generator.manual_seed(seed := int(self.seed))
         if self.device.type == "cuda":
             torch.cuda.manual_seed(seed)
-        images, labels = (part.to(self.device) for part in _take(self.dataset, self.rows.numpy()))
+        rows = self.rows.numpy()
+        labels = torch.from_numpy(self.dataset.labels[rows]).to(self.device)
+        if self.table:
+            return self._features(self.table, rows, labels)
+        images = torch.from_numpy(self.dataset.pixels[rows]).to(self.device)
         if self.draws is None:
             return images, labels
         return augment(images, labels, self.draws, len(self.dataset.classes))
 
-    def __iter__(self) -> Iterator[Tensor]:
+    def _features(self, table: FeatureTable, rows: np.ndarray, labels: Tensor) -> Examples:
+        if self.draws is None:  # every view of every image
+            values = torch.from_numpy(table.values).index_select(1, self.rows).flatten(0, 1)
+            labels = torch.cat([labels] * len(table.values))
+        else:
+            mirrored = self.draws.xs[:, 0] > self.draws.xs[:, -1]
+            values = table.take(rows, mirrored.int().numpy(force=True)).values
+        return Features(values.to(self.device), table.blocks), labels
+
+    def __iter__(self) -> Iterator[Inputs]:
         """Any other LightningModule can write `images, labels = batch`."""
         return iter(self.apply())
 
-    def __getitem__(self, index: int) -> Tensor:
+    def __getitem__(self, index: int) -> Inputs:
         return self.apply()[index]
 
 
@@ -90,12 +115,12 @@ class Loader:
     """Stands in for a DataLoader. `numbers` is asked afresh for each epoch."""
 
     numbers: Callable[[], range]
-    make: Callable[[int], Batch | tuple[Tensor, Tensor]]
+    make: Callable[[int], Batch | Examples]
 
     def __len__(self) -> int:
         return len(self.numbers())
 
-    def __iter__(self) -> Iterator[Batch | tuple[Tensor, Tensor]]:
+    def __iter__(self) -> Iterator[Batch | Examples]:
         yield from map(self.make, self.numbers())
 
 
@@ -103,12 +128,19 @@ class ImageData(pl.LightningDataModule):
     """Batches of uint8 images (batch, height, width, 3) and their labels."""
 
     def __init__(
-        self, settings: Settings, dataset: Dataset | None = None, steps: range | None = None
+        self,
+        settings: Settings,
+        dataset: Dataset | None = None,
+        steps: range | None = None,
+        table: FeatureTable | None = None,
     ) -> None:
-        """It gives the batches of `steps`, or without them, whole epochs."""
+        """It gives the batches of `steps`, or without them, whole epochs.
+
+        With a `table`, batches hold its features in place of the images.
+        """
         super().__init__()
-        self.settings, self.steps = settings, steps
-        self.dataset = dataset or load_dataset(settings.data, settings.model.size)
+        self.settings, self.dataset = (settings, dataset) if dataset else prepare(settings)
+        self.steps, self.table = steps, table
         self.length = Length.of(settings, self.dataset)
 
     def train_dataloader(self) -> Loader:
@@ -139,21 +171,21 @@ class ImageData(pl.LightningDataModule):
         return random.permutation(self.dataset.splits["train"])
 
     def _draw(self, number: int, order: Callable[[int], np.ndarray]) -> Batch:
-        settings, size = self.settings, self.settings.data.batch_size
+        settings, size = self.settings, batch_size(self.settings, self.dataset)
         epoch, index = divmod(number, self.length.batches_per_epoch)
         stop = None if index == self.length.batches_per_epoch - 1 else (index + 1) * size
         rows = self._share(order(epoch)[index * size : stop])
         random = np.random.default_rng([settings.seed, 1, number, self._rank])
         seed, draws = torch.tensor(int(random.integers(2**63))), None
-        if not settings.augment.is_off:
+        if not settings.augment.is_off and not isinstance(settings.optimizer, Lbfgs):
             draws = draw(self.dataset.pixels, rows, settings.augment, random, epoch)
-        return Batch(self.dataset, torch.from_numpy(rows), draws, seed)
+        return Batch(self.dataset, torch.from_numpy(rows), draws, seed, self.table)
 
     def _in_order(self, split: SplitName) -> Loader:
         rows, size = self.dataset.splits[split], self.settings.data.batch_size
         return Loader(
             lambda: range(0, len(rows), size),
-            lambda start: _take(self.dataset, self._share(rows[start : start + size])),
+            lambda start: self._take(self._share(rows[start : start + size])),
         )
 
     @property
@@ -164,6 +196,8 @@ class ImageData(pl.LightningDataModule):
         """This device's part of a batch. Nothing is padded, so each image is seen once."""
         return rows[self._rank :: self.trainer.world_size if self.trainer else 1]
 
-
-def _take(dataset: Dataset, rows: np.ndarray) -> tuple[Tensor, Tensor]:
-    return torch.from_numpy(dataset.pixels[rows]), torch.from_numpy(dataset.labels[rows])
+    def _take(self, rows: np.ndarray) -> Examples:
+        labels = torch.from_numpy(self.dataset.labels[rows])
+        if self.table:
+            return self.table.take(rows), labels
+        return torch.from_numpy(self.dataset.pixels[rows]), labels

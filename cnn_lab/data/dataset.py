@@ -1,7 +1,7 @@
 """What every source yields: uint8 images, labels, class names and the split."""
 
 import hashlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -38,6 +38,8 @@ class Dataset:
     """The images' size before resizing, in words for the run's first lines."""
     notes: list[str] = field(default_factory=list)
     """Sentences on what a careful person would check: duplicates, conflicts, guesses made."""
+    out_of_fold: bool = False
+    """Whether `val` is empty, and cross-validation scores the training images in its place."""
 
     @property
     def classes(self) -> list[str]:
@@ -54,7 +56,20 @@ class Dataset:
 
     @property
     def counts(self) -> dict[SplitName, int]:
-        return {name: len(rows) for name, rows in self.splits.items()}
+        return {split: len(self.rows_of(split)) for split in self.splits}
+
+    @property
+    def keys(self) -> np.ndarray:
+        """A number for each row that names its image in any run on this data."""
+        return np.arange(len(self.pixels)) if self.digests is None else self.digests
+
+    def rows_of(self, split: SplitName) -> np.ndarray:
+        """The rows that a split's score is taken on."""
+        return self.splits["train" if split == "val" and self.out_of_fold else split]
+
+    def path(self, row: int) -> str:
+        """An image's name in tables and on the page."""
+        return self.paths[row] if self.paths else f"image {row}"
 
     @property
     def fingerprint(self) -> str | None:
@@ -72,19 +87,28 @@ class Dataset:
             )
 
     def class_counts(self, split: SplitName) -> np.ndarray:
-        return self.task.counts(self.labels[self.splits[split]])
+        return self.task.counts(self.labels[self.rows_of(split)])
 
     def sample(self, count: int) -> np.ndarray:
         """The same few training images on every call."""
-        return self.pixels[np.random.default_rng(0).permutation(self.splits["train"])[:count]]
+        return self.pixels[self.sample_rows(count)]
 
-    def split_rows(self) -> list[SplitRow]:
+    def sample_rows(self, count: int) -> np.ndarray:
+        return np.random.default_rng(0).permutation(self.splits["train"])[:count]
+
+    def split_rows(self, folds: Mapping[int, int] | None = None) -> list[SplitRow]:
         """The contents of `split.csv`, which is empty where images are not files."""
         if self.paths is None or self.digests is None:
             return []
-        digests = self.digests.tolist()
+        digests, folds = self.digests.tolist(), folds or {}
         return [
-            SplitRow(self.paths[row], self.label_names(row), split, digests[row])
+            SplitRow(
+                self.paths[row],
+                self.label_names(row),
+                split,
+                digests[row],
+                folds.get(digests[row]) if split == "train" else None,
+            )
             for split, rows in self.splits.items()
             for row in rows.tolist()
         ]

@@ -21,6 +21,12 @@ def on_split(dataset: Dataset, data: DataSettings) -> Iterator[str]:
         absent = [dataset.classes[i] for i in np.flatnonzero(dataset.class_counts(split) == 0)]
         if absent and dataset.counts[split]:
             yield f"No {word} image has the label {some(absent)}."
+    counts = zip(dataset.classes, dataset.class_counts("train"), strict=True)
+    if rare := [f"{name} ({n})" for name, n in counts if 0 < n < (data.cross_validation or 0)]:
+        yield (
+            f"Fewer images than the {data.cross_validation} folds: {some(rare, 10)}. Such a class "
+            "is learnt, but its score says little, and a lone image counts as wrong. Add images."
+        )
     if (count := dataset.counts["val"]) < FEW_TO_VALIDATE and (count or data.val_fraction):
         yield (
             f"With {counted(count, 'validation image')}, scores say little. "

@@ -27,18 +27,23 @@ class Backend:
     adam: Callable[..., torch.optim.Optimizer] = _plain_adam
 
 
-def accelerate(network: Network, enabled: bool = True) -> Backend:
+def accelerate(
+    network: Network, enabled: bool = True, start: int = 0, stop: int | None = None
+) -> Backend:
     """The fastest way to run `network` on this machine, or with `enabled` false, the plain way.
 
     It shares the network's parameters. A call that it was not written for runs the plain code.
+    `start` and `stop` limit it to a slice of the blocks.
     """
+    plain = network if (start, stop) == (0, None) else partial(network, start=start, stop=stop)
     if not enabled:
-        return Backend(network)
+        return Backend(plain)
     vectors = torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
     if not vectors or hardware.openmp() is None:
-        return Backend(network, adam=_adam)
-    work = sum(block.multiplications for block in network.leaves().values())
-    return Backend(network if work < MIN_MULTIPLICATIONS else _forward(network), _augment, _adam)
+        return Backend(plain, adam=_adam)
+    work = sum(block.multiplications for block in network.leaves(start, stop).values())
+    forward = plain if work < MIN_MULTIPLICATIONS else _forward(network, start, stop)
+    return Backend(forward, _augment, _adam)
 
 
 def _adam(groups: list[dict[str, Any]], **options: Any) -> torch.optim.Optimizer:
@@ -53,32 +58,33 @@ def _augment(images: Tensor, labels: Tensor, draws: Draws, classes: int) -> tupl
     return kernels.augment(images, labels, draws, classes)
 
 
-def _forward(network: Network) -> Callable[[Tensor], Tensor]:
+def _forward(network: Network, start: int, stop: int | None) -> Callable[[Tensor], Tensor]:
     from cnn_lab.fast.passes import rewrite  # imports the compiler
 
-    rewritten = rewrite(network)
+    rewritten = rewrite(network, start, stop)
     modules = {module: dict(module._modules) for module in network.modules()}
+    shape = network.part(start)[0].in_shape if start else network.image_size.shape
 
     def forward(images: Tensor) -> Tensor:
         # The rewrite calls no hooks, and would not notice that a block was replaced.
-        usual = _is_usual(network, images) and all(
+        usual = _is_usual(network, images, shape) and all(
             m._modules == children
             and not (m._forward_hooks or m._forward_pre_hooks or m._backward_hooks)
             for m, children in modules.items()
         )
-        return rewritten(images) if usual else network(images)
+        return rewritten(images) if usual else network(images, start, stop)
 
     return forward
 
 
-def _is_usual(network: Network, images: Tensor) -> bool:
+def _is_usual(network: Network, images: Tensor, shape: tuple[int, ...]) -> bool:
     """Whether this is a call that the kernels were written for."""
     mean = network.normalize.mean
     return (
         not (torch.jit.is_tracing() or torch.compiler.is_compiling())
         and images.is_cpu
         and images.dtype in (torch.uint8, torch.float32)
-        and images.shape[1:] == network.image_size.shape
+        and images.shape[1:] == shape
         and images.numel() > 0
         and not images.requires_grad
         and (mean.is_cpu and mean.dtype == torch.float32)

@@ -37,7 +37,7 @@ class Normalize:
         given = None
         if self.module.mode != "per_image":
             given = torch.stack([self.module.mean, 1 / self.module.std])
-        return pixels.standardise(images, given, _precision() if self.rounded else torch.float32)
+        return pixels.standardise(images, given, precision() if self.rounded else torch.float32)
 
 
 @dataclass(frozen=True)
@@ -48,7 +48,7 @@ class Conv:
     window: Window | None = None
 
     def __call__(self, x: Tensor) -> Tensor:
-        block, dtype = self.block, _precision()
+        block, dtype = self.block, precision()
         if block.stride == block.groups == 1:
             out, (before, _), _ = block.sliding
             geometry = Geometry(block.kernel, out, before, self.window)
@@ -99,7 +99,7 @@ class Dense:
 
     def __call__(self, x: Tensor) -> Tensor:
         block, x = self.block, x.flatten(1)
-        dtype = torch.bfloat16 if paired(_precision()) else torch.float32
+        dtype = torch.bfloat16 if paired(precision()) else torch.float32
         if dense.suits(len(x), len(block.weight), x.shape[1], dtype):
             x = dense.Dense.apply(x.to(dtype).contiguous(), block.weight)
             return block.finish(x if block.bias is None else x + block.bias)
@@ -155,11 +155,18 @@ class Plain:
         return x
 
 
-def _precision() -> torch.dtype:
+def precision() -> torch.dtype:
     return torch.bfloat16 if torch.is_autocast_enabled("cpu") else torch.float32
 
 
 def _channels_first(forward: Operation, x: Tensor) -> Tensor:
     """Call plain code, which indexes a map as (batch, channel, y, x)."""
-    x = forward(x.permute(0, 3, 1, 2) if x.dim() == 4 else x)
+    return to_channels_last(forward(to_channels_first(x)))
+
+
+def to_channels_first(x: Tensor) -> Tensor:
+    return x.permute(0, 3, 1, 2) if x.dim() == 4 else x
+
+
+def to_channels_last(x: Tensor) -> Tensor:
     return x.permute(0, 2, 3, 1).contiguous() if x.dim() == 4 else x

@@ -6,11 +6,13 @@ from dataclasses import replace
 from torch import nn
 
 from cnn_lab.fast import operations as op
+from cnn_lab.fast import transformer
 from cnn_lab.fast.kernels.functions import ACTIVATIONS as JOINABLE
 from cnn_lab.fast.kernels.lrn import Response
 from cnn_lab.fast.kernels.pooling import Window
 from cnn_lab.fast.operations import Operation
 from cnn_lab.network import Network, chains, layers
+from cnn_lab.network.pretrained import Pretrained
 
 MONOTONIC = ("relu", "leaky_relu")
 MAX_POOL_KERNEL = 5
@@ -18,9 +20,11 @@ MAX_LRN_CHANNELS = 512
 MAX_LRN_RADIUS = 8
 
 
-def rewrite(network: Network) -> Operation:
+def rewrite(network: Network, start: int = 0, stop: int | None = None) -> Operation:
+    """It takes and gives what `network(x, start, stop)` does."""
     normalize = op.Normalize(network.normalize, isinstance(network.blocks[0], layers.Conv))
-    return op.Sequence([normalize, *_optimise(network.blocks)])
+    first = op.to_channels_last if start else normalize
+    return op.Sequence([first, *_optimise(network.part(start, stop)), op.to_channels_first])
 
 
 def _optimise(blocks: Iterable[nn.Module]) -> list[Operation]:
@@ -58,6 +62,8 @@ def _lower(blocks: Iterable[nn.Module]) -> Iterator[Operation]:
                 yield op.LrnPool(Response("none", lrn.radius, lrn.bias, lrn.alpha), None)
             case layers.Dropout():
                 yield op.Dropout(block)
+            case Pretrained() if transformer.suits(block):
+                yield transformer.FrozenTransformer(block)
             case layers.Activation():
                 pass
             case _:  # these apply their activation themselves

@@ -14,7 +14,14 @@ from cnn_lab.system.process import importing_torch
 from cnn_lab.system.text import format_scores
 
 _TRAINER_KEYS = ("trainer.tta", "trainer.threads", "trainer.accelerator", "trainer.fast_kernels")
-_SPLIT_KEYS = ("data.val_fraction", "data.split_seed", "data.folds", "data.fold")
+_SPLIT_KEYS = (
+    "data.val_fraction",
+    "data.split_seed",
+    "data.folds",
+    "data.fold",
+    "data.cross_validation",
+    "data.split_from",
+)
 
 
 def evaluate(
@@ -37,8 +44,14 @@ def evaluate(
     if dataset := find_own(run, stored, settings.data):
         counts = result.counts
         stderr.print("The run's own data, split as in training.")
+        if "data.corrections" in overrides:
+            again = run.command("repeat", stored)
+            raise UserError(f"A run's own labels cannot change. Add data.corrections to: {again}")
     else:
-        dataset = load_for_scoring(settings.data, model.size, model.task)
+        data = settings.data
+        if "data.corrections" not in overrides:  # the run's own are for its own images
+            data = data.model_copy(update={"corrections": None})
+        dataset = load_for_scoring(data, model.size, model.task)
         counts = dataset.counts
         stderr.print("Other data than the run's own, scored whole.")
         if seen := count_trained_on(run, stored, dataset):
@@ -55,7 +68,8 @@ def evaluate(
         return
     for split, values in scores.items():
         name = "Validation" if split == "val" else "Test"
-        console.print(f"{name} ({dataset.counts[split]:,} images): {format_scores(values)}")
+        how = ", out of fold" if split == "val" and dataset.out_of_fold else ""
+        console.print(f"{name} ({dataset.counts[split]:,} images{how}): {format_scores(values)}")
     if not scores:
         console.print("It has no validation or test images. Add data=folder data.root=DIR.")
 

@@ -1,10 +1,12 @@
 """Grad-CAM: which parts of an image spoke for a class."""
 
 import itertools
+import math
 import re
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -14,6 +16,7 @@ from torch import Tensor
 
 from cnn_lab.inference.model import Model, Prediction
 from cnn_lab.monitor.probe import watching
+from cnn_lab.network import Network
 
 FINEST_MAP = 16  # finer ones are speckled
 SAVED_SIDE = 256
@@ -25,28 +28,45 @@ def grad_cam(model: Model, images: np.ndarray, classes: Sequence[int]) -> np.nda
     That map may lie inside a nested block or a backbone; with only dense blocks it is the input.
     """
     maps: list[Tensor] = []
+    tokens, grid = _last_tokens(model.network)
 
-    def keep(_: str, output: object) -> None:
-        if not isinstance(output, Tensor) or output.dim() != 4 or not output.requires_grad:
-            return
-        # A transformer's attention and channels-last maps have four dimensions too.
-        height, width = output.shape[2:]
-        skew = abs(height * model.size.width - width * model.size.height)
-        if (skew < max(model.size) and height * width > 1) or not maps:
-            maps[:] = [output]
+    def keep(name: str, output: Any) -> None:
+        if name == tokens:
+            maps[:] = [output.requires_grad_()]
+        elif (
+            not tokens and isinstance(output, Tensor) and output.dim() == 4 and output.requires_grad
+        ):
+            # A transformer's attention and channels-last maps have four dimensions too.
+            height, width = output.shape[2:]
+            skew = abs(height * model.size.width - width * model.size.height)
+            if (skew < max(model.size) and height * width > 1) or not maps:
+                maps[:] = [output]
 
     with watching(model.network.named_modules(), keep), torch.enable_grad():
-        # The input asks for gradients, since frozen weights do not.
-        logits = model.network(model.tensor(images).float().requires_grad_())
+        # The input or the tokens ask for gradients, since frozen weights do not.
+        logits = model.network(model.tensor(images).float().requires_grad_(not tokens))
         chosen = logits[torch.arange(len(images)), list(classes)].sum()
     (features,) = maps
     (gradients,) = torch.autograd.grad(chosen, features)
+    if tokens:  # the patches come last, after any class tokens
+        patches = (each[:, -math.prod(grid) :].mT for each in (features, gradients))
+        features, gradients = (each.unflatten(2, grid) for each in patches)
     # Each place keeps its own gradient. Under global average pooling that changes nothing; under a
     # dense block, whose weights differ by place, their mean would often leave the map blank.
     heat = (gradients * features.detach()).sum(1).nan_to_num()
     height, width = (min(FINEST_MAP, side) for side in heat.shape[1:])
     heat = F.adaptive_avg_pool2d(heat, (height, width)).relu()
     return (heat / heat.amax((1, 2), keepdim=True).clamp(min=1e-30)).cpu().numpy()
+
+
+def _last_tokens(network: Network) -> tuple[str | None, tuple[int, ...]]:
+    """In a vision transformer, the module that feeds the last attention, and the patches' grid."""
+    for name, module in network.named_modules():
+        grid = getattr(getattr(module, "patch_embed", None), "grid_size", None)
+        blocks = getattr(module, "blocks", None)
+        if grid and blocks and hasattr(module, "cls_token") and hasattr(blocks[-1], "norm1"):
+            return f"{name}.blocks.{len(blocks) - 1}.norm1", grid
+    return None, ()
 
 
 def overlay(pixels: np.ndarray, heat: np.ndarray, side: int) -> Image.Image:

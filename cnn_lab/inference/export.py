@@ -59,7 +59,8 @@ def export(model: Model, path: Path) -> float:
             f"The network cannot be converted to ONNX: {cause}\n"
             "Modules and backbones must suit torch.export: no branch on a tensor's values."
         ) from error
-    expected = model.loss.probabilities(model.logits(images)).numpy()
+    with torch.no_grad():
+        expected = _Probabilities(model)(torch.from_numpy(images)).numpy()
     difference = float(np.abs(found - expected).max())
     if not difference <= TOLERANCE:
         raise ExportError(

@@ -1,4 +1,4 @@
-"""A run's best weights, ready to score and predict in fp32. It needs only the run folder."""
+"""A run's best weights, ready to score and predict. It needs only the run folder."""
 
 import itertools
 import os
@@ -17,15 +17,17 @@ from cnn_lab.data.dataset import Dataset
 from cnn_lab.data.images import Decoded, Source, decode_many
 from cnn_lab.data.scan import find_images
 from cnn_lab.fast.accelerate import accelerate
-from cnn_lab.inference.views import mean_over_views
+from cnn_lab.inference.frozen import FrozenBlocks, head_logits
+from cnn_lab.inference.views import VIEWS, mean_over_views
 from cnn_lab.network import Network
 from cnn_lab.runs import checkpoints
 from cnn_lab.runs.folder import RunFolder
+from cnn_lab.runs.predictions import Predicted
 from cnn_lab.runs.result import Scores
 from cnn_lab.runs.split import SCORED, SplitName
 from cnn_lab.settings import Settings
 from cnn_lab.system.errors import UserError
-from cnn_lab.system.hardware import choose_device
+from cnn_lab.system.hardware import choose_device, has_bf16
 from cnn_lab.task.losses import Loss
 
 BATCH_PIXELS = 2**18
@@ -64,7 +66,8 @@ class Model:
         accelerator: str = "auto",
         batch_size: int | None = None,
     ) -> None:
-        self.settings, self.size, self.task = settings, settings.model.size, run.result.task
+        result = run.result
+        self.settings, self.size, self.task = settings, settings.model.size, result.task
         self.classes = self.task.classes
         self.batch_size = batch_size or max(1, min(256, BATCH_PIXELS // self.size.pixels))
         weights = checkpoints.final_weights(run)
@@ -74,7 +77,14 @@ class Model:
         checkpoints.load_weights(
             nn.ModuleDict({"network": self.network, "loss": self.loss}), weights, run
         )
-        self.network.eval().to(choose_device(accelerator))
+        self.network.eval().to(device := choose_device(accelerator))
+        self.folds = checkpoints.read_folds(run) if result.cross_validation else None
+        # The head was fitted on features in the run's precision, so they are computed alike.
+        self._frozen = None
+        if count := result.cached_blocks:
+            trained_in = result.environment and result.environment.precision
+            bf16 = trained_in == "bf16" and has_bf16(device)
+            self._frozen = FrozenBlocks(self.network, settings, count, bf16)
 
     def tensor(self, pixels: np.ndarray) -> Tensor:
         return torch.tensor(pixels, device=self.network.normalize.mean.device)
@@ -82,19 +92,54 @@ class Model:
     @torch.no_grad()
     def logits(self, pixels: np.ndarray) -> Tensor:
         """For uint8 images (batch, height, width, 3), with the run's test-time augmentation."""
-        trainer = self.settings.trainer
-        forward = accelerate(self.network, trainer.fast_kernels).forward
+        trainer, frozen = self.settings.trainer, self._frozen
+        rest = accelerate(self.network, trainer.fast_kernels, frozen.count if frozen else 0).forward
+        forward = (lambda images: rest(frozen(images))) if frozen else rest
         return mean_over_views(forward, self.tensor(pixels), trainer.tta).cpu()
 
-    def score(self, dataset: Dataset, rows: np.ndarray) -> Scored:
-        batches = np.split(rows, range(self.batch_size, len(rows), self.batch_size))
-        logits = torch.cat([self.logits(dataset.pixels[batch]) for batch in batches])
+    def score(self, dataset: Dataset, rows: np.ndarray, out_of_fold: bool = False) -> Scored:
+        """With `out_of_fold`, a training image is scored by the head that never saw it."""
+        if self._frozen:
+            logits = self._cached_logits(self._frozen, dataset, rows, out_of_fold)
+        else:
+            batches = np.split(rows, range(self.batch_size, len(rows), self.batch_size))
+            logits = torch.cat([self.logits(dataset.pixels[batch]) for batch in batches])
         return Scored(self.loss.score(logits, torch.from_numpy(dataset.labels[rows])), logits)
 
     def evaluate(self, dataset: Dataset) -> dict[SplitName, Scored]:
         """Score the validation and test images, as far as there are any."""
-        splits = (split for split in SCORED if dataset.counts[split])
-        return {split: self.score(dataset, dataset.splits[split]) for split in splits}
+        return {
+            split: self.score(
+                dataset, dataset.rows_of(split), split == "val" and dataset.out_of_fold
+            )
+            for split in SCORED
+            if dataset.counts[split]
+        }
+
+    def predicted(self, dataset: Dataset, scored: dict[SplitName, Scored]) -> Iterator[Predicted]:
+        """The rows of `predictions.csv`."""
+        for split, (_, logits) in scored.items():
+            answers = self.task.decide(logits.numpy())
+            chances = self.loss.probabilities(logits).amax(1).tolist()
+            for row, answer, chance in zip(dataset.rows_of(split), answers, chances, strict=True):
+                label, predicted = dataset.label_names(row), self.task.names(answer)
+                yield Predicted(dataset.path(row), split, label, predicted, chance)
+
+    def _cached_logits(
+        self, frozen: FrozenBlocks, dataset: Dataset, rows: np.ndarray, out_of_fold: bool
+    ) -> Tensor:
+        views = VIEWS[self.settings.trainer.tta]
+        table = frozen.table(dataset, rows, views)
+        heads, head_of = [dict[str, Tensor]()], np.zeros(len(rows), int)
+        if out_of_fold and self.folds:
+            # An image that is new to the run is left to the final head.
+            heads += self.folds.heads
+            head_of += [1 + self.folds.fold_of.get(key, -1) for key in dataset.keys[rows].tolist()]
+        logits = torch.empty(len(rows), len(self.classes))
+        for number in np.unique(head_of):
+            own = head_of == number
+            logits[own] = head_logits(self.network, table, rows[own], heads[number], len(views))
+        return logits
 
     def predict(self, paths_or_images: Any, top: int | None = None) -> list[Prediction]:
         """One `Prediction` per image, for one or many files, folders, Pillow images or arrays.

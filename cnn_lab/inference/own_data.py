@@ -6,6 +6,7 @@ import numpy as np
 
 from cnn_lab.data.dataset import Dataset
 from cnn_lab.data.listing import Files, class_key
+from cnn_lab.data.prepare import load_stored
 from cnn_lab.data.sources import load_dataset, read_source
 from cnn_lab.runs.folder import RunFolder
 from cnn_lab.runs.split import SCORED, SplitRow
@@ -33,7 +34,11 @@ def find_own(run: RunFolder, stored: Settings, data: DataSettings) -> Dataset | 
             return dataset if result.fingerprint in (None, dataset.fingerprint) else None
         if recorded[0].digest is None:
             return dataset if _is_in_digest_order(dataset, stored, data, recorded) else None
-        return dataset if set(dataset.split_rows()) <= set(recorded) else None
+        return (
+            dataset
+            if {row[:4] for row in dataset.split_rows()} <= {row[:4] for row in recorded}
+            else None
+        )
     return None
 
 
@@ -45,8 +50,8 @@ def load_own(run: RunFolder, stored: Settings, data: DataSettings) -> Dataset:
             "Restore it, or score other data with data=folder data.root=DIR."
         )
     # Training images are not scored, so one that has gone since is no obstacle.
-    scored = recorded and [row for row in recorded if row.split != "train"]
-    dataset = load_dataset(data, stored.model.size, scored or recorded, result.task)
+    scored = recorded and [row for row in recorded if row.split != "train" or row.fold is not None]
+    dataset = load_stored(run, data, stored.model.size, scored or recorded)
     dataset.require_counts({split: result.counts[split] for split in SCORED})
     return dataset
 

@@ -10,12 +10,15 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from cnn_lab.data.dataset import Dataset
+from cnn_lab.runs.folder import RunFolder
 from cnn_lab.runs.measurements import BlockMeasurement, Measurement
 from cnn_lab.runs.result import Finding, Health
 from cnn_lab.runs.split import SplitName
 from cnn_lab.settings import Settings
-from cnn_lab.settings.blocks import Layer
+from cnn_lab.settings.blocks import Layer, Pretrained
 from cnn_lab.settings.model import walk
+from cnn_lab.settings.overrides import data_words
+from cnn_lab.system.text import command, shown
 
 STEPS_TO_JUDGE = 100  # after warm-up, for a fault with a visible cause
 STEPS_TO_LEARN = 400  # after warm-up, for a run that merely has not started learning
@@ -27,6 +30,7 @@ WEIGHT_SHRINKAGE_WHEN_STUCK = 0.3
 TINY_WEIGHTS = 1e-4
 TINY_GRADIENTS = 1e-7
 OVERFIT_GAP = 15  # points of accuracy, beyond chance
+ENOUGH = 90  # percent; frozen features reach it on most sets of photos
 OVERFIT_RISE = 1.2  # of the validation loss over its lowest
 
 
@@ -38,6 +42,7 @@ class Evidence:
     counts: dict[SplitName, int]
     rows: list[dict[str, float]]
     measurements: list[Measurement]
+    run: RunFolder
 
     @property
     def step(self) -> int:
@@ -102,7 +107,7 @@ def baselines(dataset: Dataset) -> dict[str, float]:
     task = dataset.task
     splits: list[SplitName] = ["train", "val"] if task.counts_accuracy else ["val"]
     return {
-        f"{split}/{task.metric}": task.baseline(dataset.labels[dataset.splits[split]])
+        f"{split}/{task.metric}": task.baseline(dataset.labels[dataset.rows_of(split)])
         for split in splits
         if dataset.counts[split]
     }
@@ -118,6 +123,7 @@ def diagnose(evidence: Evidence, diverged: bool) -> Health:
             if findings := list(rule(evidence)):
                 break
         findings += [*_not_learning(evidence, findings), *_overfitting(evidence)]
+        findings += _weak_features(evidence)
     verdict = "broken" if any(f.serious for f in findings) else "warning" if findings else "healthy"
     return Health(verdict=verdict, findings=findings)
 
@@ -165,9 +171,9 @@ def _vanishing_weights(evidence: Evidence) -> Iterator[Finding]:
         name: (begun.rms, block.weights.rms)
         for name, block in evidence.blocks.items()
         if block.weights and block.weights.rms is not None
-        if (begun := first[name].weights) and begun.rms
+        if name in first and (begun := first[name].weights) and begun.rms
     }
-    decays = evidence.settings.optimizer.weight_decay > 0
+    decays = bool(evidence.settings.optimizer.weight_decay)
     # Decay shrinks a sound network's idle weights too, so one that learns is allowed more.
     share = WEIGHT_SHRINKAGE_WHEN_STUCK if evidence.stuck else WEIGHT_SHRINKAGE
     shrunk = [name for name, (start, now) in sizes.items() if decays and now < share * start]
@@ -278,3 +284,29 @@ def _harder_examples(settings: Settings) -> str:
     # Strong crops leave too little of a small image.
     gentle = min(settings.model.size) <= 32 and not settings.augment.shift
     return "augment=flip_shift" if gentle else "augment=strong"
+
+
+def _weak_features(evidence: Evidence) -> Iterator[Finding]:
+    settings, backbone = evidence.settings, evidence.settings.model.blocks[0]
+    scores = [(key, score) for key, score in evidence.scores.items() if key.startswith("val/")]
+    if not (scores and settings.data.cross_validation and isinstance(backbone, Pretrained)):
+        return
+    (column, score), *_ = scores
+    chance = 2 * math.sqrt(ENOUGH * (100 - ENOUGH) / evidence.counts["val"])
+    if score + chance >= ENOUGH:
+        return
+    words = ["experiment=finetune", *data_words(settings.data)]
+    words += [f"model.init_from={shown(evidence.run.path)}"]
+    words += [f"model.blocks.backbone.model={backbone.model}"]
+    words += [f"model.image_size={settings.model.image_size}"]
+    words += [] if settings.loss.picks_one_class else ["loss=sigmoid"]
+    # Scans and drawings often have a left and a right.
+    words += ["augment=shift", "trainer.tta=none"]
+    yield Finding(
+        kind="weak_features",
+        block=backbone.name,
+        evidence=f"Frozen features are not enough here: {column} is {score:.1f}%. That is usual "
+        "for scans, textures and drawings. Check audit.csv for wrong labels, and then fine-tune.",
+        fix=command("cnn-lab", *words),
+        serious=False,
+    )

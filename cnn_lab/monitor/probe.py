@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from cnn_lab.data.features import Features
 from cnn_lab.network import Network
 from cnn_lab.network.layers import Block
 from cnn_lab.runs.measurements import BlockMeasurement, Distribution, Measurement
@@ -50,10 +51,12 @@ def watching(
 
 
 @torch.no_grad()
-def measure(network: Network, images: Tensor, step: int) -> Snapshot:
+def measure(network: Network, images: Tensor | Features, step: int) -> Snapshot:
+    """Given features, it measures the last of the frozen blocks by them, and skips the others."""
     snapshot = Snapshot(Measurement(step=step, blocks={}))
-    blocks = network.leaves()
-    chunks = images.split(max(1, CHUNK_PIXELS // network.image_size.pixels))
+    inputs, start = images if isinstance(images, Features) else (images, 0)
+    inputs, blocks = inputs.to(network.normalize.mean.device), network.leaves(start)
+    chunks = inputs.split(max(1, CHUNK_PIXELS // network.image_size.pixels))
     samples: dict[str, list[Tensor]] = defaultdict(list)
     peaks: dict[str, list[Tensor]] = defaultdict(list)
 
@@ -67,7 +70,11 @@ def measure(network: Network, images: Tensor, step: int) -> Snapshot:
         afterwards.callback(network.train, network.training)
         network.eval()  # leaves batch statistics and the random state as they are
         for chunk in chunks:
-            network(chunk)
+            network(chunk, start)
+    if start and (last := network.part(0, start)[-1]).name in network.leaves():
+        blocks = {last.name: last} | blocks
+        for chunk in chunks:
+            record(last.name, chunk)
 
     for name, block in blocks.items():
         outputs, peak = torch.cat(samples[name]), torch.stack(peaks[name]).amax(0)

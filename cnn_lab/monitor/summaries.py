@@ -29,7 +29,7 @@ def scalars(values: dict[str, float]) -> Summary:
 def blocks(snapshot: Snapshot, network: Network) -> Summary:
     entries = [_histogram(tag, values) for tag, values in snapshot.values.items() if len(values)]
     for name, block in network.leaves().items():
-        if kernels := pictures.kernel_sheet(block):
+        if name in snapshot.first_outputs and (kernels := pictures.kernel_sheet(block)):
             maps = pictures.feature_sheet(snapshot.first_outputs[name])
             entries += [_image(f"{name}/kernels", kernels), _image(f"{name}/feature_maps", maps)]
     return Summary(value=entries)

@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from cnn_lab.network import foreign, layers
+from cnn_lab.network import foreign, layers, pretrained
 from cnn_lab.network.layers import Block, Shape
 from cnn_lab.settings import blocks as spec
 from cnn_lab.settings.size import Size
@@ -83,6 +83,6 @@ BLOCKS: dict[type[spec.BlockSettings], Callable[[Any, Shape], Block]] = {
     spec.Dropout: layers.Dropout,
     spec.Residual: Residual,
     spec.Repeat: Repeat,
-    spec.Pretrained: foreign.Pretrained,
+    spec.Pretrained: pretrained.Pretrained,
     spec.Module: foreign.Module,
 }

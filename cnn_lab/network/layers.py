@@ -5,7 +5,7 @@ A feature map is (batch, channels, height, width), stored channels-last. A `Shap
 
 import math
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import psutil
 import torch
@@ -64,6 +64,10 @@ class Block(nn.Module):
 
     def initialise(self) -> None:
         """Set the starting weights."""
+
+    def train(self, mode: bool = True) -> Self:
+        # A frozen block keeps its batch statistics too.
+        return super().train(mode and self.lr_scale > 0)
 
     def activate(self, x: Tensor) -> Tensor:
         return ACTIVATIONS[self.activation](x)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from cnn_lab.network.chains import Chain
-from cnn_lab.network.layers import BYTES_PER_PARAMETER, Block, Conv, flatten
+from cnn_lab.network.layers import BYTES_PER_PARAMETER, Block, Conv, Dropout, flatten
 from cnn_lab.settings.model import ModelSettings
 from cnn_lab.system.errors import UserError
 
@@ -47,6 +47,7 @@ class Network(nn.Module):
     def __init__(self, settings: ModelSettings, classes: int) -> None:
         super().__init__()
         self.image_size = settings.size
+        self.inherits = settings.init_from is not None
         self.normalize = Normalize(settings.normalize)
         *body, last = settings.blocks
         self.blocks = Chain(
@@ -55,11 +56,12 @@ class Network(nn.Module):
         self.check_memory(batch_size=1)
         for block in self.leaves().values():
             if block.lr_scale == 0:
-                block.requires_grad_(False)
+                block.requires_grad_(False).eval()
 
-    def leaves(self) -> dict[str, Block]:
+    def leaves(self, start: int = 0, stop: int | None = None) -> dict[str, Block]:
         """The blocks that hold no others, in order; each parameter belongs to exactly one."""
-        blocks = (module for module in self.modules() if isinstance(module, Block))
+        modules = (module for block in self.part(start, stop) for module in block.modules())
+        blocks = (module for module in modules if isinstance(module, Block))
         return {block.name: block for block in blocks if block.kind not in ("residual", "repeat")}
 
     @property
@@ -70,7 +72,8 @@ class Network(nn.Module):
         """Set the starting weights; what depends on the data is measured on `images`."""
         self.normalize.fit(images)
         for block in self.leaves().values():
-            block.initialise()
+            if not (self.inherits and block.kind == "pretrained"):  # no download is needed then
+                block.initialise()
             if isinstance(block, Conv) and block.init.type == "whiten":
                 block.whiten(self.normalize(images))
 
@@ -87,15 +90,29 @@ class Network(nn.Module):
                 "model.blocks."
             )
 
+    def frozen_blocks(self) -> int:
+        """How many of the first blocks give an image the same output at every step."""
+        for count, block in enumerate(self.blocks):
+            learns = any(parameter.requires_grad for parameter in block.parameters())
+            if learns or any(isinstance(part, Dropout) for part in block.modules()):
+                return count
+        return len(self.blocks)
+
+    def part(self, start: int = 0, stop: int | None = None) -> list[Block]:
+        """A slice of the outermost blocks."""
+        return [block for block in self.blocks if isinstance(block, Block)][start:stop]
+
     def features(self, images: Tensor) -> Tensor:
         """What the last block is given for each image, as (batch, values)."""
-        x = self.normalize(images)
-        for block in list(self.blocks)[:-1]:
-            x = block(x)
-        return flatten(x)
+        return flatten(self(images, stop=-1))
 
     def head(self, features: Tensor) -> Tensor:
         return self.blocks[-1](features)
 
-    def forward(self, images: Tensor) -> Tensor:
-        return self.head(self.features(images))
+    def forward(self, x: Tensor, start: int = 0, stop: int | None = None) -> Tensor:
+        """From images to logits, or through a slice of the blocks."""
+        if start == 0:
+            x = self.normalize(x)
+        for block in self.part(start, stop):
+            x = block(x)
+        return x

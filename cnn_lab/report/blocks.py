@@ -43,7 +43,7 @@ def block_rows(measurements: list[Measurement], network: Network | None) -> list
     moments, blocks = _spread(measurements, MOST_MOMENTS), network.leaves() if network else {}
     rows = []
     for name, latest in moments[-1].blocks.items() if moments else ():
-        history = {moment.step: moment.blocks[name] for moment in moments}
+        history = {moment.step: moment.blocks[name] for moment in moments if name in moment.blocks}
         zeros = np.array([[measured.sparsity for measured in history.values()]])
         sparsity = Spark(spark(list(history), zeros, 0, 1), f"{latest.sparsity:.0%} zeros")
         fans = [_fan(history, kind) for kind in KINDS]

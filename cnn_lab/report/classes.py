@@ -51,7 +51,7 @@ class Mistake:
 class Breakdown:
     def __init__(self, model: Model, dataset: Dataset, split: SplitName, logits: Tensor) -> None:
         self.model, self.dataset, self.split = model, dataset, split
-        self.logits, self.rows = logits.nan_to_num().numpy(), dataset.splits[split]
+        self.logits, self.rows = logits.nan_to_num().numpy(), dataset.rows_of(split)
         self.labels = dataset.labels[self.rows]
         self.chances = model.loss.probabilities(logits.nan_to_num().double()).numpy()
         self.matrix = dataset.task.confusion(self.logits, self.labels)
@@ -103,7 +103,7 @@ class Breakdown:
                 dataset.classes[index],
                 float(self.chances[place, index]),
                 dataset.label_names(row),
-                dataset.paths[row] if dataset.paths else f"image {row}",
+                dataset.path(row),
             )
             for place, row, index, image, heat in zip(
                 worst, rows, chosen, images, heats, strict=True

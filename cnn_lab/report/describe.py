@@ -4,10 +4,11 @@ from collections.abc import Iterator
 
 from cnn_lab.data.dataset import Dataset
 from cnn_lab.network import Network
+from cnn_lab.runs.folder import RunFolder
 from cnn_lab.runs.result import Result
 from cnn_lab.settings import Settings
 from cnn_lab.system.console import console, print_table
-from cnn_lab.system.text import counted, format_scores, some
+from cnn_lab.system.text import command, counted, format_scores, shown, some
 
 MOST_SKIPPED_SHOWN = 20
 
@@ -32,15 +33,34 @@ def outcome_lines(result: Result) -> Iterator[Line]:
     ending = f"{result.status.capitalize()} after {counted(result.steps, 'step')}"
     speed = f"{result.seconds:.0f} s ({result.images_per_second:,.0f} images/s)"
     yield f"{ending}, {speed}.{best}{reason}", "bold"
-    for name, scores in (("Validation", result.val), ("Test", result.test)):
+    validation = "Validation"
+    if result.out_of_fold:
+        validation += f", out of fold on all {result.counts['val']:,} images"
+    for name, scores in ((validation, result.val), ("Test", result.test)):
         if scores:
             yield f"{name}: {format_scores(scores)}", "bold"
     yield f"Health: {result.health.verdict}", None
     yield from ((f"  {finding.sentence}", None) for finding in result.health.findings)
 
 
+def audit_lines(run: RunFolder, settings: Settings) -> Iterator[str]:
+    if (outcome := run.result.cross_validation) and outcome.suspects:
+        found = ", ".join(f"{count:,} {problem}" for problem, count in outcome.suspects.items())
+        yield f"Audit: {found}. Fill in the corrections in {shown(run.audit_file)}, and then:"
+        yield f"  {corrected_command(run, settings)}"
+
+
+def corrected_command(run: RunFolder, settings: Settings) -> str:
+    return (
+        f"{run.command('repeat', settings)} {command(f'data.corrections={shown(run.audit_file)}')}"
+    )
+
+
 def data_line(settings: Settings, dataset: Dataset) -> str:
-    counts = ", ".join(f"{count:,} {split}" for split, count in dataset.counts.items())
+    sizes = {split: f"{count:,} {split}" for split, count in dataset.counts.items()}
+    if dataset.out_of_fold:
+        sizes["val"] = f"scored in {settings.data.cross_validation} folds"
+    counts = ", ".join(sizes.values())
     return (
         f"Data: {settings.data.type}, {len(dataset.classes):,} classes"
         f"{' (multi-label)' * dataset.task.multi_label}, {counts}; "
@@ -58,7 +78,7 @@ def model_line(network: Network) -> str:
 
 def describe(settings: Settings, dataset: Dataset, network: Network) -> None:
     console.print(data_line(settings, dataset))
-    splits = [split for split, count in dataset.counts.items() if count]
+    splits = [split for split, rows in dataset.splits.items() if len(rows)]
     counts = zip(dataset.classes, *map(dataset.class_counts, splits), strict=True)
     print_table(["class", *splits], ([name, *(f"{n:,}" for n in each)] for name, *each in counts))
     console.print(f"Skipped files: {len(dataset.skipped):,}")

@@ -9,7 +9,9 @@ from cnn_lab.inference.model import Model, Scored
 from cnn_lab.report import blocks
 from cnn_lab.report.charts import COLOURS, Chart, Curve, Metrics, chart, curve
 from cnn_lab.report.classes import Breakdown
+from cnn_lab.report.describe import corrected_command
 from cnn_lab.report.pages import render
+from cnn_lab.report.suspects import galleries
 from cnn_lab.runs.folder import RunFolder, settings_yaml
 from cnn_lab.runs.split import SplitName
 from cnn_lab.task.metrics import METRICS
@@ -25,7 +27,7 @@ def run_page(
     if model and dataset:
         # Validation first, since what a reader learns here shapes the next run.
         split = next(iter(scored), None)
-        pixels = dataset.pixels[dataset.splits[split or "train"][0]]
+        pixels = dataset.pixels[dataset.rows_of(split or "train")[0]]
         sample = Image.fromarray(pixels)
         sample.thumbnail((160, 160))
         maps = blocks.feature_maps(model.network, model.tensor(pixels))
@@ -36,12 +38,17 @@ def run_page(
         settings=settings,
         result=result,
         parameters=network.size if network else None,
-        charts=_charts(metrics, result.metric),
+        block_count=len(network.leaves()) if network else None,
+        charts=[]
+        if settings.optimizer.type == "lbfgs" and result.steps == 1
+        else _charts(metrics, result.metric),
         blocks=blocks.block_rows(run.read_measurements(), network),
         kernels=blocks.kernels(network) if network else {},
         sample=sample,
         maps=maps,
         breakdown=breakdown,
+        audit=galleries(model.folds.suspects, dataset) if model and model.folds and dataset else [],
+        corrected=corrected_command(run, settings),
         notes=dataset.notes if dataset else [],
         repeat=run.command("repeat", settings),
         resume=run.command("resume", settings),

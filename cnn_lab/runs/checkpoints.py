@@ -4,13 +4,14 @@ import io
 import re
 from importlib import metadata
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from pydantic import BaseModel, Field
 from torch import Tensor, nn
 
 from cnn_lab.runs.folder import RunFolder
+from cnn_lab.runs.predictions import Suspect
 from cnn_lab.system.errors import UserError
 from cnn_lab.system.storage import atomic_write
 
@@ -41,6 +42,26 @@ class Progress(BaseModel):
     """The length of each log file, to which a resumed run cuts it back."""
 
 
+class Folds(NamedTuple):
+    """`folds.ckpt`: what cross-validation leaves."""
+
+    fold_of: dict[int, int]
+    """By an image's key, the fold in which it was held out."""
+    heads: list[dict[str, Tensor]]
+    """For each fold, the weights of the blocks that learnt without it."""
+    suspects: list[Suspect]
+    """The audit. The user may edit `audit.csv`, so the page reads this."""
+
+
+def save_folds(path: Path, folds: Folds) -> None:
+    _write(path, folds._asdict() | {"suspects": list(map(tuple, folds.suspects))})
+
+
+def read_folds(run: RunFolder) -> Folds:
+    stored = read(run.folds_checkpoint)
+    return Folds(stored["fold_of"], stored["heads"], list(map(Suspect._make, stored["suspects"])))
+
+
 def save(
     path: Path,
     module: "LightningModule",
@@ -58,6 +79,10 @@ def save(
         checkpoint["optimizer_states"] = [optimizer.state_dict()]
         checkpoint["lr_schedulers"] = []
         checkpoint["progress"] = progress.model_dump(by_alias=True)
+    _write(path, checkpoint)
+
+
+def _write(path: Path, checkpoint: dict[str, Any]) -> None:
     # Through memory, since torch turns a full disk's OSError into a puzzle.
     buffer = io.BytesIO()
     torch.save(checkpoint, buffer)

@@ -30,6 +30,9 @@ class RunFolder:
         self.tensorboard = self.path / "tensorboard"
         self.best_checkpoint = self.path / "checkpoints" / "best.ckpt"
         self.last_checkpoint = self.path / "checkpoints" / "last.ckpt"
+        self.folds_checkpoint = self.path / "checkpoints" / "folds.ckpt"
+        self.predictions_file = self.path / "predictions.csv"
+        self.audit_file = self.path / "audit.csv"
         self.report_file = self.path / "report.html"
 
     def __fspath__(self) -> str:

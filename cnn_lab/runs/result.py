@@ -30,6 +30,7 @@ class Finding(BaseModel):
         "diverged",
         "not_learning",
         "overfitting",
+        "weak_features",
     ]
     block: str | None
     evidence: str
@@ -60,6 +61,17 @@ class Resume(BaseModel):
     overrides: list[str]
 
 
+class CrossValidation(BaseModel):
+    out_of_fold: bool
+    """Whether `val` is the score of the training images, each by a head that never saw it."""
+    scores: list[float]
+    """The metric on each fold."""
+    weight_decay: float
+    """The final head's."""
+    suspects: dict[str, int]
+    """The rows of `audit.csv`, by problem."""
+
+
 class Result(BaseModel):
     format: int = FORMAT
     status: Status = "running"
@@ -74,14 +86,23 @@ class Result(BaseModel):
     counts: dict[SplitName, int] = Field(default_factory=dict)
     fingerprint: str | None = None
     """Names the content of data that is not files, and so has no `split.csv`."""
+    held_out: list[int] | None = None
+    """The validation rows of such data, where they follow another run and not the settings."""
     skipped: list[Skipped] = Field(default_factory=list)
     val: Scores | None = None
     test: Scores | None = None
+    cached_blocks: int = 0
+    """How many frozen first blocks were computed once for each image, in the run's precision."""
+    cross_validation: CrossValidation | None = None
     seconds: float = 0.0
     images_per_second: float = 0.0
     health: Health = Field(default_factory=Health)
     environment: Environment | None = None
     resumes: list[Resume] = Field(default_factory=list)
+
+    @property
+    def out_of_fold(self) -> bool:
+        return self.cross_validation is not None and self.cross_validation.out_of_fold
 
     @property
     def task(self) -> "Task":

@@ -19,6 +19,8 @@ class SplitRow(NamedTuple):
     split: SplitName
     digest: int | None = None
     """Names the image's content. It is None for a file not yet opened, and in older runs."""
+    fold: int | None = None
+    """After cross-validation, the fold in which a training image was held out."""
 
 
 def read_split(path: Path) -> list[SplitRow]:
@@ -26,25 +28,26 @@ def read_split(path: Path) -> list[SplitRow]:
         return [
             SplitRow(
                 from_cell(row["path"]),
-                _split_labels(from_cell(row["label"])),
+                split_labels(from_cell(row["label"])),
                 row["split"],  # type: ignore[arg-type]
                 int(row["digest"], 16) if row.get("digest") else None,
+                int(row["fold"]) if row.get("fold") else None,
             )
             for row in csv.DictReader(file)
         ]
 
 
 def write_split(path: Path, rows: list[SplitRow]) -> None:
-    # With its prefix a digest stays text in a spreadsheet, which would round a number.
-    cells = (
-        (row.path, _join_labels(row.labels), row.split, row.digest and f"{row.digest:#018x}")
-        for row in rows
-    )
-    write_csv(path, [("path", "label", "split", "digest"), *cells])
+    lines: list[list[object]] = [["path", "label", "split", "digest", "fold"]]
+    for row in rows:
+        # With its prefix a digest stays text in a spreadsheet, which would round a number.
+        digest = row.digest and f"{row.digest:#018x}"
+        lines.append([row.path, join_labels(row.labels), row.split, digest, row.fold])
+    write_csv(path, lines)
 
 
 @functools.lru_cache(maxsize=10_000)
-def _join_labels(labels: tuple[str, ...]) -> str:
+def join_labels(labels: tuple[str, ...]) -> str:
     # CSV within the cell, so that a class name may hold the separator.
     cell = io.StringIO()
     csv.writer(cell, delimiter=LABEL_SEPARATOR).writerow(labels)
@@ -52,5 +55,5 @@ def _join_labels(labels: tuple[str, ...]) -> str:
 
 
 @functools.lru_cache(maxsize=10_000)
-def _split_labels(cell: str) -> tuple[str, ...]:
+def split_labels(cell: str) -> tuple[str, ...]:
     return tuple(next(csv.reader([cell], delimiter=LABEL_SEPARATOR), []))

@@ -1,5 +1,6 @@
 """Typed settings: the one form in which the rest of the package sees a configuration."""
 
+from pathlib import Path
 from typing import Any
 
 from pydantic import Field, model_validator
@@ -34,6 +35,11 @@ class Settings(Section):
     loggers: dict[str, dict[str, Any]] = Field(default_factory=dict)
     """Further Lightning loggers by name, each a `_target_` and its arguments."""
 
+    @property
+    def earlier_runs(self) -> tuple[Path, ...]:
+        """The runs whose training images must stay out of validation."""
+        return tuple(run for run in (self.data.split_from, self.model.init_from) if run)
+
     @model_validator(mode="before")
     @classmethod
     def _default_length(cls, given: Any) -> Any:
@@ -41,5 +47,7 @@ class Settings(Section):
         if isinstance(trainer, dict) and all(
             trainer.get(limit) is None for limit in ("max_epochs", "max_steps")
         ):
-            return {**given, "trainer": {**trainer, "max_epochs": DEFAULT_EPOCHS}}
+            optimizer = given.get("optimizer")
+            solves = isinstance(optimizer, dict) and optimizer.get("type") == "lbfgs"
+            return {**given, "trainer": {**trainer, "max_epochs": 1 if solves else DEFAULT_EPOCHS}}
         return given

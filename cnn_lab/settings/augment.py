@@ -28,5 +28,10 @@ class AugmentSettings(Section):
         return not self.model_dump(exclude_defaults=True)
 
     @property
+    def only_flips(self) -> bool:
+        """Whether it shows an image in no more than two ways."""
+        return self.model_dump(exclude_defaults=True).keys() <= {"flip"}
+
+    @property
     def mixes(self) -> bool:
         return bool(self.mixup or self.cutmix)

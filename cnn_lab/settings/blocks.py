@@ -4,7 +4,15 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
-from cnn_lab.settings.base import Count, Fraction, NonNegative, Number, Positive, Section
+from cnn_lab.settings.base import (
+    AbsolutePath,
+    Count,
+    Fraction,
+    NonNegative,
+    Number,
+    Positive,
+    Section,
+)
 
 ActivationName = Literal["relu", "leaky_relu", "gelu", "silu", "elu", "tanh", "sigmoid", "none"]
 Padding = Literal["same", "valid"]
@@ -122,12 +130,16 @@ class Repeat(BlockSettings):
     blocks: list["AnyBlock"] = Field(min_length=1)
 
 
-class Pretrained(Trainable):
+class Pretrained(BlockSettings):
     type: Literal["pretrained"] = "pretrained"
     model: str = Field("resnet18.a1_in1k", pattern=r"^[\w.-]+$")
     """A timm model's name."""
     download: bool = True
     """False starts from random weights."""
+    weights: AbsolutePath | None = None
+    """A local copy of the model's weights, in place of the download."""
+    lr_scale: NonNegative | Literal["auto"] = 1.0
+    """0 freezes it. `auto` is 0.15 for a backbone with batch norm, and 0.003 for any other."""
 
 
 class Module(Trainable):

@@ -9,7 +9,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field, GetCoreSchemaHandler, GetPydanticSchema, model_validator
 
-from cnn_lab.settings.base import Count, Fraction, Index, Section
+from cnn_lab.settings.base import AbsolutePath, Count, Fraction, Index, Section
 from cnn_lab.system.errors import UserError
 
 Resize = Literal["crop", "stretch"]
@@ -24,9 +24,15 @@ class DataSettings(Section):
     split_seed: Index = 0
     """Chooses the validation images; `seed` does not."""
     folds: Annotated[int, Field(ge=2)] | None = None
-    """Cross-validation: cut the training data into this many parts, in place of `val_fraction`."""
+    """Cut the training data into this many parts and hold one out, in place of `val_fraction`."""
     fold: Index = 0
     """The part that is held out, from 0."""
+    split_from: AbsolutePath | None = None
+    """A run whose split to keep. `model.init_from` implies it."""
+    cross_validation: Annotated[int, Field(ge=2, le=100)] | None = None
+    """Score and audit every training image out of fold, with this many folds, within one run."""
+    corrections: AbsolutePath | None = None
+    """A table with the columns `path` and `correction` (a label or `skip`), such as `audit.csv`."""
     resize: Resize = "crop"
     """`crop` scales the short side and keeps the centre; `stretch` keeps the whole image."""
 

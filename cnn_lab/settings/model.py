@@ -18,8 +18,8 @@ MAX_IMAGE_SIZE = 4096
 
 
 class ModelSettings(Section):
-    image_size: Annotated[Count, Field(le=MAX_IMAGE_SIZE)] = 32
-    """Images are brought to this many pixels a side."""
+    image_size: Annotated[Count, Field(le=MAX_IMAGE_SIZE)] | Literal["auto"] = 32
+    """Images are brought to this many pixels a side. `auto` gives fewer images a larger size."""
     normalize: Literal["per_image", "dataset", "none"] = "per_image"
     """Standardise by each image's statistics or the training set's; `none` only scales to 0–1."""
     init_from: AbsolutePath | None = None
@@ -28,6 +28,7 @@ class ModelSettings(Section):
 
     @property
     def size(self) -> Size:
+        assert self.image_size != "auto", "`prepare` chooses the size from the data"
         return Size.of(self.image_size)
 
     @model_validator(mode="before")

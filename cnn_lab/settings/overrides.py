@@ -1,16 +1,26 @@
 """`KEY=VALUE` words: parsing them, and applying them to plain values."""
 
 import copy
+import json
+import re
 from collections.abc import Sequence
 from typing import Any
 
 from cnn_lab.settings import Settings
+from cnn_lab.settings.data import DataSettings
 from cnn_lab.settings.hydra_adapter import Axis, parse_value
 from cnn_lab.system.errors import UserError
 from cnn_lab.system.storage import user_path
 
 GROUPS = ("data", "model", "loss", "optimizer", "schedule", "augment", "experiment")
-PATH_KEYS = ("data.root", "data.table", "data.url", "model.init_from")
+PATH_KEYS = (
+    "data.root",
+    "data.table",
+    "data.url",
+    "data.corrections",
+    "data.split_from",
+    "model.init_from",
+)
 FOLDER_KEYS = ("hydra.run.dir", "hydra.sweep.dir")
 LIMITS = {"trainer.max_epochs", "trainer.max_steps"}
 
@@ -28,8 +38,8 @@ def parse(words: Sequence[str], sweep: bool = False) -> Overrides:
                 "as in data.root=photos or optimizer.lr=3e-4."
             )
         key = key.lstrip("+")
-        if key in PATH_KEYS + FOLDER_KEYS:
-            value = _parse_path(text, sweep and key in PATH_KEYS)
+        if key in PATH_KEYS + FOLDER_KEYS or re.fullmatch(r"model\.blocks\.[^.]+\.weights", key):
+            value = _parse_path(text, sweep and key not in FOLDER_KEYS)
         else:
             value = text if is_hydra_key(key) else parse_value(word, text)
         if isinstance(value, Axis) and not sweep:
@@ -76,6 +86,21 @@ def apply(values: dict[str, Any], overrides: Overrides) -> dict[str, Any]:
 def flatten(settings: Settings) -> Overrides:
     """The reverse of `apply`: every value under the key that a user would type."""
     return _flatten(settings.model_dump(mode="json"), "")
+
+
+def data_words(data: DataSettings) -> list[str]:
+    """The overrides that name the same images and labels in another run."""
+    own = data.model_dump(
+        mode="json", exclude_defaults=True, exclude=set(DataSettings.model_fields)
+    )
+    own |= data.model_dump(mode="json", exclude_defaults=True, include={"corrections", "resize"})
+    words = [f"data={data.type}"]
+    for name, value in own.items():
+        key = f"data.{name}"
+        words.append(
+            f"{key}={value if key in PATH_KEYS else json.dumps(value, ensure_ascii=False)}"
+        )
+    return words
 
 
 def differing(several: Sequence[Settings]) -> list[Overrides]:

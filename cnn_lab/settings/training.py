@@ -20,6 +20,12 @@ class LossSettings(Section):
     """Whether its probabilities are a softmax over the classes, and not a sigmoid of each."""
 
 
+class AutoLoss(LossSettings):
+    """Stands for the task's own choice, until the data has been read."""
+
+    type: Literal["auto"] = "auto"
+
+
 class SoftmaxLoss(LossSettings):
     type: Literal["sparse_softmax", "softmax"]
     picks_one_class = True
@@ -73,6 +79,18 @@ class Muon(OptimizerSettings):
     """Keep each hidden block's weights at a fixed norm; suits networks with batch norm."""
 
 
+class Lbfgs(Section):
+    """Fits the blocks after the frozen ones on all images at once. One step is a whole fit."""
+
+    type: Literal["lbfgs"] = "lbfgs"
+    lr: Positive = 1.0
+    """Where each line search starts."""
+    weight_decay: NonNegative | None = None
+    """The penalty on the weights; `data.cross_validation` chooses it when null."""
+    iterations: Annotated[Count, Field(le=10_000)] = 60
+    """The most that one step may take."""
+
+
 class ScheduleSettings(Section):
     type: str
     warmup_steps: Index = 0
@@ -103,15 +121,17 @@ class Step(ScheduleSettings):
     """Multiplies the rate at each milestone."""
 
 
-AnyLoss = Annotated[SoftmaxLoss | SigmoidLoss | WeightedLoss, Field(discriminator="type")]
-AnyOptimizer = Annotated[Adam | AdamW | Sgd | Muon, Field(discriminator="type")]
+AnyLoss = Annotated[
+    SoftmaxLoss | SigmoidLoss | WeightedLoss | AutoLoss, Field(discriminator="type")
+]
+AnyOptimizer = Annotated[Adam | AdamW | Sgd | Muon | Lbfgs, Field(discriminator="type")]
 AnySchedule = Annotated[Constant | Decay | OneCycle | Step, Field(discriminator="type")]
 TestViews = Literal["none", "flip", "flip_shift"]
 
 
 class TrainerSettings(Section):
     max_epochs: Count | None = None
-    """Training ends at whichever limit comes first; after 10 epochs when neither is set."""
+    """Training ends at the first limit; with neither set, after 10 epochs (1 for `lbfgs`)."""
     max_steps: Count | None = None
     """A step is one update of the weights."""
     patience: Count | None = None

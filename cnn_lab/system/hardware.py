@@ -54,6 +54,15 @@ def native_bf16() -> bool:
     return in_use and bool(torch.cpu.get_capabilities().get("avx512_bf16"))
 
 
+def has_bf16(device: str) -> bool:
+    """Whether this kind of device computes in bf16 without emulating it."""
+    import torch
+
+    if device == "cuda":
+        return torch.cuda.is_bf16_supported(including_emulation=False)
+    return device == "cpu" and native_bf16()
+
+
 @functools.cache
 def openmp() -> Any:
     """The C library behind torch's threads; None where it has no GOMP interface, as on Windows."""
@@ -76,3 +85,9 @@ def choose_device(accelerator: str, count: int = 1) -> str:
             f"{count}. Set trainer.accelerator=cpu, or ask for devices that are there."
         )
     return name
+
+
+def own_device(kind: str) -> str:
+    """This process's device of that kind, where each process on a machine has one."""
+    rank = os.environ.get("LOCAL_RANK") or os.environ.get("SLURM_LOCALID") or "0"
+    return f"cuda:{rank}" if kind == "cuda" else kind

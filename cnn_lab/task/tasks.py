@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from cnn_lab.settings.training import AnyLoss
+from cnn_lab.settings.training import AnyLoss, AutoLoss, SoftmaxLoss, WeightedLoss
 from cnn_lab.system.errors import UserError
 from cnn_lab.task.metrics import METRICS, Answers, Tally, average_precisions
 
@@ -51,6 +51,10 @@ class Task(ABC):
         """Refuse a loss that cannot learn this task."""
 
     @abstractmethod
+    def choose_loss(self, given: AutoLoss) -> AnyLoss:
+        """The loss that `loss=auto` stands for. It gives rare classes their due."""
+
+    @abstractmethod
     def decide(self, logits: np.ndarray) -> np.ndarray:
         """The network's answers, in the form of labels."""
 
@@ -66,6 +70,10 @@ class Task(ABC):
         self, logits: np.ndarray, probabilities: np.ndarray, labels: np.ndarray
     ) -> list[tuple[int, int]]:
         """Each wrong answer as an image's place and a class, the most confident first."""
+
+    @abstractmethod
+    def disagreement(self, logits: np.ndarray, labels: np.ndarray) -> np.ndarray:
+        """For each image, the log odds with which the network rejects its label."""
 
     def confusion(self, logits: np.ndarray, labels: np.ndarray) -> np.ndarray | None:
         """Images by true and predicted class, where the task has such a matrix."""
@@ -110,6 +118,10 @@ class SingleLabel(Task):
     def check_loss(self, loss: AnyLoss) -> None:
         """Every loss can."""
 
+    def choose_loss(self, given: AutoLoss) -> AnyLoss:
+        changes = {"type": "sparse_softmax", "class_weights": "balanced"}
+        return SoftmaxLoss.model_validate(given.model_dump() | changes)
+
     def decide(self, logits: np.ndarray) -> np.ndarray:
         return logits.argmax(1)  # a top-k test would count a dead network's ties as right
 
@@ -126,6 +138,11 @@ class SingleLabel(Task):
         given = self.decide(logits)
         order = np.argsort(-probabilities.max(1), kind="stable")
         return [(place, given[place]) for place in order if given[place] != labels[place]]
+
+    def disagreement(self, logits: np.ndarray, labels: np.ndarray) -> np.ndarray:
+        others, own = logits.copy(), (np.arange(len(labels)), labels)
+        others[own] = -np.inf
+        return others.max(1) - logits[own]
 
     def confusion(self, logits: np.ndarray, labels: np.ndarray) -> np.ndarray:
         matrix = np.zeros((len(self.classes),) * 2, np.int64)
@@ -173,6 +190,9 @@ class MultiLabel(Task):
                 "For multi-label data use loss=weighted loss.pos_weight=balanced."
             )
 
+    def choose_loss(self, given: AutoLoss) -> AnyLoss:
+        return WeightedLoss(label_smoothing=given.label_smoothing, pos_weight="balanced")
+
     def decide(self, logits: np.ndarray) -> np.ndarray:
         return logits > 0  # a probability above one half
 
@@ -191,6 +211,9 @@ class MultiLabel(Task):
         worst, sizes = errors.argmax(1), errors.max(1)
         order = np.argsort(-sizes, kind="stable")
         return [(place, worst[place]) for place in order if sizes[place] > 0]
+
+    def disagreement(self, logits: np.ndarray, labels: np.ndarray) -> np.ndarray:
+        return np.where(labels > 0, -logits, logits).max(1)
 
     def average_precisions(self, logits: np.ndarray, labels: np.ndarray) -> np.ndarray:
         return average_precisions(logits, labels)

@@ -29,6 +29,20 @@ def check_patience(plan: Plan, state: RunState) -> None:
             raise Stop("finished", reason)
 
 
+class StopOnSignal(pl.Callback):
+    """For training that leaves no checkpoint."""
+
+    def __init__(self, signals: HeldSignals) -> None:
+        self.signals = signals
+
+    def on_train_start(self, trainer: pl.Trainer, module: pl.LightningModule) -> None:
+        self.signals.install()  # Lightning has just replaced the handler of SIGTERM
+
+    def on_before_backward(self, trainer: pl.Trainer, module: Any, loss: Tensor) -> None:
+        if self.signals.received:
+            raise Stop("interrupted", "Interrupted.")
+
+
 class RunCallback(pl.Callback):
     def __init__(
         self,
@@ -77,7 +91,9 @@ class RunCallback(pl.Callback):
             self._after_step(trainer, end_of_epoch=False)
 
     def on_train_epoch_end(self, trainer: pl.Trainer, module: pl.LightningModule) -> None:
-        scores = self.run_state.classifier.scores
+        state = self.run_state
+        is_last = state.progress.step == self.plan.length.total_steps
+        scores = state.classifier.scores or (state.out_of_fold if is_last else {})
         validation = {name: math.nan if value is None else value for name, value in scores.items()}
         self._log(validation)
         if math.isnan(validation.get("loss", 0)):

@@ -7,8 +7,9 @@ import pytorch_lightning as pl
 import torch
 from torch import Tensor
 
-from cnn_lab.data.batches import Batch, ImageData
+from cnn_lab.data.batches import Batch, Examples, ImageData, Inputs
 from cnn_lab.data.dataset import Dataset
+from cnn_lab.data.features import Features
 from cnn_lab.fast.accelerate import Backend, accelerate
 from cnn_lab.inference.views import mean_over_views
 from cnn_lab.network import Network
@@ -23,8 +24,6 @@ from cnn_lab.training.schedules import rate_factor
 
 SAMPLE_PIXELS = 2**22  # enough for statistics of the data, and quick to read
 FEW_IMAGES = 256  # so few are validated in fp32: one close call would show in their score
-
-Examples = tuple[Tensor, Tensor]
 
 
 class Classifier(pl.LightningModule):
@@ -53,7 +52,8 @@ class Classifier(pl.LightningModule):
             settings=settings.model_dump(mode="json"), classes=classes, multi_label=multi_label
         )
         self.settings, self.classes, self.steps = settings, classes, steps
-        self.bf16 = (precision or settings.trainer.precision) == "bf16"
+        precision = precision or settings.trainer.precision
+        self.bf16 = precision == "bf16" and settings.optimizer.type != "lbfgs"  # it compares losses
         self.network = Network(settings.model, len(classes))
         self.average = None
         if settings.trainer.ema is not None:
@@ -61,8 +61,8 @@ class Classifier(pl.LightningModule):
         self.loss = Loss(settings.loss, make_task(classes, multi_label))
         self.scores: Scores = {}
         """The scores of the latest validation or test pass."""
-        self._backends: dict[Network, Backend] = {}
-        self._outputs: list[Examples] = []
+        self._backends: dict[tuple[Network, int], Backend] = {}
+        self._outputs: list[tuple[Tensor, Tensor]] = []
 
     @classmethod
     def for_data(cls, data: ImageData) -> "Classifier":
@@ -81,6 +81,24 @@ class Classifier(pl.LightningModule):
         classifier.loss.fit(dataset.class_counts("train"), images)
         classifier.restart_average()
         return classifier
+
+    def fork(self, frozen_blocks: int, weight_decay: float, steps: range) -> "Classifier":
+        """A copy to train apart from this one. They share their first blocks."""
+        networks = filter(None, (self.network, self.average))
+        shared = {id(block): block for each in networks for block in each.part(0, frozen_blocks)}
+        fork = copy.deepcopy(self, shared)
+        optimizer = self.settings.optimizer.model_copy(update={"weight_decay": weight_decay})
+        fork.settings, fork.steps = self.settings.model_copy(update={"optimizer": optimizer}), steps
+        return fork
+
+    def head_weights(self, frozen_blocks: int) -> dict[str, Tensor]:
+        """The state of the blocks after the frozen ones, under the network's keys."""
+        network = self.network if self.average is None else self.average
+        return {
+            f"blocks.{block.name}.{key}": value
+            for block in network.part(frozen_blocks)
+            for key, value in block.state_dict().items()
+        }
 
     # One training step, in the order in which Lightning calls its parts.
 
@@ -121,26 +139,29 @@ class Classifier(pl.LightningModule):
         total = self.steps.stop if self.steps else int(self.trainer.estimated_stepping_batches)
         return self.settings.optimizer.lr * rate_factor(self.settings.schedule, step, total)
 
-    def forward(self, images: Tensor) -> Tensor:
+    def forward(self, images: Inputs) -> Tensor:
         network = self.network if self.training or self.average is None else self.average
-        return self._backend(network).forward(images)
+        x, start = images if isinstance(images, Features) else (images, 0)
+        return self._backend(network, start).forward(x)
 
-    def _logits(self, images: Tensor, bf16: bool) -> Tensor:
+    def _logits(self, images: Inputs, bf16: bool) -> Tensor:
         if not bf16:
             return self(images).float()
         with torch.autocast(self.device.type, torch.bfloat16):
             return self(images).float()
 
-    def _backend(self, network: Network) -> Backend:
-        if network not in self._backends:
-            self._backends[network] = accelerate(network, self.settings.trainer.fast_kernels)
-        return self._backends[network]
+    def _backend(self, network: Network, start: int = 0) -> Backend:
+        if (key := (network, start)) not in self._backends:
+            self._backends[key] = accelerate(network, self.settings.trainer.fast_kernels, start)
+        return self._backends[key]
 
     def __getstate__(self) -> dict[str, Any]:
         return super().__getstate__() | {"_backends": {}}
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
-        return build_optimizer(self.settings.optimizer, self.network, self._backend(self.network))
+        table = getattr(self._trainer and self._trainer.datamodule, "table", None)  # type: ignore[attr-defined]
+        backend = self._backend(self.network)
+        return build_optimizer(self.settings.optimizer, self.network, backend, table)
 
     def restart_average(self) -> None:
         if self.average is not None:
@@ -166,7 +187,7 @@ class Classifier(pl.LightningModule):
 
     test_step = validation_step
 
-    def predict_step(self, batch: Examples, index: int) -> Tensor:
+    def predict_step(self, batch: tuple[Tensor, Tensor], index: int) -> Tensor:
         images, *_ = batch
         return self.loss.probabilities(mean_over_views(self, images, self.settings.trainer.tta))
 

@@ -7,16 +7,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from cnn_lab.data.features import FeatureTable
 from cnn_lab.fast.accelerate import Backend
 from cnn_lab.network import Network
 from cnn_lab.settings import training as spec
 from cnn_lab.system.hardware import native_bf16
+from cnn_lab.training.lbfgs import Lbfgs
 
 
 def build_optimizer(
-    settings: spec.AnyOptimizer, network: Network, backend: Backend
+    settings: spec.AnyOptimizer, network: Network, backend: Backend, table: FeatureTable | None
 ) -> torch.optim.Optimizer:
-    groups = _groups(network, settings.weight_decay)
+    groups = _groups(network, settings.weight_decay or 0)
     match settings:
         case spec.Adam() | spec.AdamW():
             decoupled = settings.type == "adamw"
@@ -28,6 +30,9 @@ def build_optimizer(
             return torch.optim.SGD(groups, lr, momentum, nesterov=nesterov, fused=True)
         case spec.Muon():
             return Muon(groups, settings.model_dump())
+        case spec.Lbfgs():
+            first = network.part(table.blocks if table else 0)[0]
+            return Lbfgs(groups, settings.iterations, first, table.moments if table else None)
 
 
 def _groups(network: Network, weight_decay: float) -> list[dict[str, Any]]:

@@ -1,7 +1,7 @@
 """The plan of a run: everything that is decided before its first step, and never changes."""
 
 import platform
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from importlib import metadata
 from typing import Literal
 
@@ -9,14 +9,13 @@ import torch
 
 from cnn_lab.data.batches import Length
 from cnn_lab.data.dataset import Dataset
-from cnn_lab.data.sources import load_dataset, load_shared
+from cnn_lab.data.prepare import prepare
 from cnn_lab.runs.folder import RunFolder
 from cnn_lab.runs.result import Environment, Result
-from cnn_lab.runs.split import SplitRow
 from cnn_lab.settings import Settings
 from cnn_lab.settings.training import TrainerSettings
 from cnn_lab.system.errors import UserError
-from cnn_lab.system.hardware import available_cores, choose_device, cpu_name, native_bf16
+from cnn_lab.system.hardware import available_cores, choose_device, cpu_name, has_bf16
 from cnn_lab.training import cluster
 from cnn_lab.training.loggers import LoggerFactory, logger_factory
 
@@ -43,8 +42,8 @@ def make_plan(
     cluster.check(trainer)
     device = choose_device(trainer.accelerator, trainer.devices)
     earlier = stored.result if stored and stored.started else Result()
-    dataset = _load_data(settings, stored.read_split() if stored else None, earlier, in_sweep)
-    if trainer.patience and not dataset.counts["val"]:
+    settings, dataset = prepare(settings, stored, in_sweep)
+    if trainer.patience and not len(dataset.splits["val"]):
         raise UserError("trainer.patience needs validation data. Set data.val_fraction=0.1.")
     return Plan(
         settings=settings,
@@ -54,18 +53,6 @@ def make_plan(
         environment=_environment(trainer, device, earlier.environment, cores),
         loggers=[logger_factory(name, given) for name, given in settings.loggers.items()],
     )
-
-
-def _load_data(
-    settings: Settings, recorded: list[SplitRow] | None, earlier: Result, in_sweep: bool
-) -> Dataset:
-    data, size = settings.data, settings.model.size
-    if earlier.classes:
-        return load_dataset(data, size, recorded, earlier.task)
-    dataset = (load_shared if in_sweep else load_dataset)(data, size)
-    if recorded and recorded != dataset.split_rows():  # it changed after the sweep's check
-        return replace(load_dataset(data, size, recorded), skipped=dataset.skipped)
-    return dataset
 
 
 def _environment(
@@ -78,10 +65,8 @@ def _environment(
         precision = trainer.precision
     elif earlier:
         precision = earlier.precision
-    elif device == "cuda":
-        precision = "bf16" if torch.cuda.is_bf16_supported(including_emulation=False) else "fp32"
     else:
-        precision = "bf16" if device == "cpu" and native_bf16() else "fp32"
+        precision = "bf16" if has_bf16(device) else "fp32"
     return Environment(
         versions={
             "python": platform.python_version(),

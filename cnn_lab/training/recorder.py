@@ -3,21 +3,25 @@
 import time
 import traceback
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 
 import torch
-from torch import Tensor
 
+from cnn_lab.data.batches import Inputs
+from cnn_lab.data.features import FeatureTable
 from cnn_lab.inference.model import Model
 from cnn_lab.monitor import probe
 from cnn_lab.monitor.health import Evidence, baselines, diagnose
 from cnn_lab.monitor.logs import Logs
 from cnn_lab.report import describe
 from cnn_lab.runs import checkpoints
+from cnn_lab.runs.checkpoints import Folds
 from cnn_lab.runs.folder import RunFolder
+from cnn_lab.runs.predictions import write_audit, write_predictions
 from cnn_lab.runs.result import Status
 from cnn_lab.settings.overrides import flatten
 from cnn_lab.system.console import Advance, console, progress_bar
+from cnn_lab.system.errors import UserError
 from cnn_lab.system.signals import Interrupted
 from cnn_lab.system.storage import write_text
 from cnn_lab.system.text import command, counted, format_scores, shown
@@ -44,13 +48,19 @@ class Recorder:
         """Surrounds the whole run, and records the failure if it fails."""
         yield
 
+    def print_features(self, table: FeatureTable | None) -> None:
+        """Say how much came from the cache."""
+
+    def save_folds(self, folds: Folds) -> None:
+        """Store what cross-validation found."""
+
     def advance(self) -> None:
         """Move the progress bar on by one step."""
 
     def log(self, training: dict[str, float], validation: dict[str, float]) -> None:
         """Add a row of metrics."""
 
-    def measure(self, images: Tensor | None = None) -> None:
+    def measure(self, images: Inputs | None = None) -> None:
         """Measure the blocks on a fixed sample, or on the `images` that went wrong."""
 
     def diagnose(self, diverged: bool = False) -> None:
@@ -78,24 +88,27 @@ class FolderRecorder(Recorder):
         run.write_settings(plan.settings)
         for partial in run.path.glob("**/.*.partial"):  # left by a kill
             partial.unlink()
-        self._sample = torch.from_numpy(plan.dataset.sample(probe.probe_size(plan.dataset.size)))
+        self._sample_rows = plan.dataset.sample_rows(probe.probe_size(plan.dataset.size))
+        self._sample = torch.from_numpy(plan.dataset.pixels[self._sample_rows])
         self._logs = Logs(run, plan.dataset.task, state.progress.log_sizes, loggers)
         self._saved_step = state.progress.step
-        self._advance: Advance = lambda amount: None
+        self._advance: Advance | None = None
+        self._bar = ExitStack()
         self._announced: set[tuple[str, str | None]] = set()
 
     @contextmanager
     def recording(self) -> Iterator[None]:
-        steps = self.state.steps
         try:
             self._logs.write_opening(self.state.classifier.network, self._sample)
             self._introduce()
             self._save_if_best()
-            with progress_bar("Training", steps.stop, steps.start) as self._advance:
+            with self._bar:
                 yield
         except (Interrupted, KeyboardInterrupt):
             self._abandon("interrupted", "Interrupted.")
             raise
+        except UserError as error:
+            self._abandon("failed", str(error))
         except OSError as error:
             self._abandon("failed", f"Cannot write to {self.run.path}: {error}.")
         except Exception as error:
@@ -105,7 +118,23 @@ class FolderRecorder(Recorder):
         finally:
             self._logs.close("success" if self.state.result.status == "finished" else "failed")
 
+    def print_features(self, table: FeatureTable | None) -> None:
+        if table:
+            kept = len(table.values) * len(table.rows) - table.computed
+            self._say(f"Features: {table.computed:,} computed, {kept:,} from the cache")
+
+    def save_folds(self, folds: Folds) -> None:
+        checkpoints.save_folds(self.run.folds_checkpoint, folds)
+        self.run.write_split(self.plan.dataset.split_rows(folds.fold_of))
+        if not self.run.audit_file.exists():  # it may hold the user's corrections by now
+            write_audit(self.run.audit_file, folds.suspects)
+
     def advance(self) -> None:
+        if self._advance is None:
+            steps = self.state.steps
+            self._advance = self._bar.enter_context(
+                progress_bar("Training", steps.stop, steps.start)
+            )
         self._advance(1)
 
     def log(self, training: dict[str, float], validation: dict[str, float]) -> None:
@@ -113,19 +142,23 @@ class FolderRecorder(Recorder):
         rate = self.state.classifier.learning_rate(progress.step - 1)
         self._logs.log_metrics(progress.step, progress.epoch, rate, training, validation)
 
-    def measure(self, images: Tensor | None = None) -> None:
+    def measure(self, images: Inputs | None = None) -> None:
         step, earlier = self.state.progress.step, self._logs.measurements
         if images is not None or not earlier or earlier[-1].step != step:
-            classifier = self.state.classifier
-            sample = self._sample.to(classifier.device) if images is None else images
-            self._logs.log_blocks(
-                probe.measure(classifier.network, sample, step), classifier.network
-            )
+            network, table = self.state.classifier.network, self.state.table
+            if images is None:
+                images = table.take(self._sample_rows) if table else self._sample
+            self._logs.log_blocks(probe.measure(network, images, step), network)
 
     def diagnose(self, diverged: bool = False) -> None:
         dataset, logs = self.plan.dataset, self._logs
         evidence = Evidence(
-            self.plan.settings, baselines(dataset), dataset.counts, logs.rows, logs.measurements
+            self.plan.settings,
+            baselines(dataset),
+            dataset.counts,
+            logs.rows,
+            logs.measurements,
+            self.run,
         )
         self.state.set_health(diagnose(evidence, diverged))
         for finding in self.state.health.findings:
@@ -157,20 +190,26 @@ class FolderRecorder(Recorder):
 
     def conclude(self, stop: Stop | None) -> None:
         run, plan = self.run, self.plan
+        self._bar.close()
         status: Status = stop.status if stop else "finished"
         if status == "interrupted":
             return self._abandon(status, "Interrupted.")
         if status != "diverged":
             self.diagnose()
+        run.write_result(self.state.result)  # the model reads it
         model = Model(run, plan.settings, plan.device) if self._saved_step else None
         scored = model.evaluate(plan.dataset) if model else {}
         scores = {split: each.scores for split, each in scored.items()}
+        if model and scored:
+            write_predictions(run.predictions_file, model.predicted(plan.dataset, scored))
         self.state.end(status, stop.reason if stop else None, scores)
         self._logs.write_closing(self.state.progress.step, flatten(plan.settings), scores)
         run.write_result(result := self.state.result)
         for line, style in describe.outcome_lines(result):
             self._say(line, style)
         if not self.prefix:
+            for line in describe.audit_lines(run, plan.settings):
+                self._say(line)
             self._say(f"Run folder: {shown(run.path)} (open report.html)")
             self._say(f"TensorBoard: {command('tensorboard', '--logdir', run.tensorboard)}")
         try:

@@ -6,9 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-import pytorch_lightning as pl
 import torch
-from pytorch_lightning.strategies import DDPStrategy
 
 from cnn_lab.data.batches import ImageData
 from cnn_lab.runs import claims
@@ -16,7 +14,9 @@ from cnn_lab.runs.folder import RunFolder
 from cnn_lab.system.ranks import is_writer
 from cnn_lab.system.signals import HeldSignals
 from cnn_lab.training import cluster
-from cnn_lab.training.callback import Pruner, RunCallback, check_patience
+from cnn_lab.training.callback import Pruner, RunCallback, StopOnSignal, check_patience
+from cnn_lab.training.cross_validation import cross_validate
+from cnn_lab.training.loop import fit
 from cnn_lab.training.plan import Plan
 from cnn_lab.training.recorder import FolderRecorder, Recorder, Stop
 from cnn_lab.training.state import RunState
@@ -33,8 +33,9 @@ def train(
     recorder = FolderRecorder(plan, state, run, prefix) if run and is_writer() else Recorder()
     signals = HeldSignals()
     with _configured(plan.environment.threads), recorder.recording():
+        recorder.print_features(state.table)  # the slow part, which Ctrl-C may stop at once
         with signals.holding(), cluster.processes(plan.settings.trainer, run):
-            stop = _fit(plan, state, RunCallback(plan, state, recorder, signals, pruner))
+            stop = _fit(plan, state, recorder, signals, pruner)
         if signals.received and not stop:
             stop = Stop("interrupted", "Interrupted.")
         recorder.conclude(stop)
@@ -52,34 +53,19 @@ def train_new(plan: Plan, folder: Path | None) -> RunFolder | None:
     return run
 
 
-def _fit(plan: Plan, state: RunState, callback: RunCallback) -> Stop | None:
+def _fit(
+    plan: Plan, state: RunState, recorder: Recorder, signals: HeldSignals, pruner: Pruner | None
+) -> Stop | None:
     """Hand the remaining steps to Lightning. Gives what stopped them early, if anything did."""
-    settings, length = plan.settings.trainer, plan.length
-    if not state.steps:
-        return None
-    trainer = pl.Trainer(
-        accelerator=plan.device,
-        devices=settings.devices,
-        num_nodes=settings.num_nodes,
-        strategy=DDPStrategy() if settings.world_size > 1 else "auto",
-        plugins=[cluster.plugin()],
-        max_epochs=length.epochs - state.steps.start // length.steps_per_epoch,
-        accumulate_grad_batches=settings.accumulate_grad_batches,
-        limit_val_batches=None if plan.dataset.counts["val"] else 0,
-        reload_dataloaders_every_n_epochs=1,  # the first and last epochs may be partial
-        callbacks=[callback],
-        num_sanity_val_steps=0,
-        use_distributed_sampler=False,
-        # Under Slurm, Lightning would load any hpc_ckpt_1.ckpt that lies in the working folder.
-        default_root_dir=Path(__file__).parent,
-        logger=False,
-        enable_checkpointing=False,
-        enable_model_summary=False,
-        enable_progress_bar=False,  # it would count a resumed run from zero
-    )
     try:
-        check_patience(plan, state)
-        trainer.fit(state.classifier, ImageData(plan.settings, plan.dataset, state.steps))
+        if plan.settings.data.cross_validation:
+            outcome = cross_validate(plan, state, StopOnSignal(signals))
+            state.adopt(outcome)
+            recorder.save_folds(outcome.folds)
+        if state.steps:
+            check_patience(plan, state)
+            data = ImageData(plan.settings, plan.dataset, state.steps, state.table)
+            fit(plan, state.classifier, data, RunCallback(plan, state, recorder, signals, pruner))
     except Stop as stop:
         return stop
     return None

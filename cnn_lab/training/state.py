@@ -1,22 +1,37 @@
 """The state of a run: all that changes while it trains. Only its own methods change it."""
 
-import math
 import time
+from collections import Counter
 from collections.abc import Sequence
-from typing import Any
+from functools import cached_property
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
+from cnn_lab.data.features import FeatureTable
+from cnn_lab.inference.frozen import FrozenBlocks, cacheable_blocks
+from cnn_lab.inference.views import VIEWS
 from cnn_lab.runs import checkpoints
-from cnn_lab.runs.checkpoints import Best, Progress
+from cnn_lab.runs.checkpoints import Best, Folds, Progress
 from cnn_lab.runs.folder import RunFolder
-from cnn_lab.runs.result import Health, Result, Resume, Scores, Status
+from cnn_lab.runs.result import CrossValidation, Health, Result, Resume, Scores, Status
 from cnn_lab.runs.split import SplitName
 from cnn_lab.system.errors import UserError
+from cnn_lab.system.hardware import own_device
 from cnn_lab.system.text import shown
+from cnn_lab.training.checks import check_trainable
 from cnn_lab.training.module import Classifier
 from cnn_lab.training.plan import Plan
+
+
+class CrossValidated(NamedTuple):
+    folds: Folds
+    weight_decay: float
+    scores: Scores
+    """Of all the training images, each out of fold."""
+    fold_scores: list[float]
 
 
 class RunState:
@@ -41,10 +56,12 @@ class RunState:
             self.classifier = Classifier(plan.settings, task.classes, task.multi_label, **options)
             checkpoints.load_weights(self.classifier, checkpoint["state_dict"], stored)
         else:
-            self.classifier = Classifier.initialised(plan.settings, dataset, **options)
-            if plan.settings.model.init_from:
-                _start_from(self.classifier, RunFolder(plan.settings.model.init_from))
-        _check_trainable(self.classifier, plan)
+            self.classifier = _new_classifier(plan, **options)
+        cached_blocks = cacheable_blocks(self.classifier.network, plan.settings, len(dataset.rows))
+        check_trainable(self.classifier.network, plan, cached_blocks)
+        self._plan = plan
+        self.out_of_fold: Scores = {}
+        """The validation scores, once cross-validation has given them."""
         self._moments = checkpoint["optimizer_states"][0]["state"] if checkpoint else {}
         self._totals = torch.tensor(self.progress.unlogged)
         self._started = time.perf_counter() - self.progress.seconds
@@ -55,9 +72,45 @@ class RunState:
             classes=dataset.classes,
             counts=dataset.counts,
             fingerprint=dataset.fingerprint,
+            held_out=dataset.splits["val"].tolist()
+            if plan.settings.earlier_runs and not dataset.paths
+            else None,
             skipped=(earlier and earlier.skipped) or dataset.skipped,
+            cached_blocks=cached_blocks,
             environment=plan.environment,
             resumes=[*earlier.resumes, resumed] if earlier else [],
+        )
+
+    @cached_property
+    def table(self) -> FeatureTable | None:
+        """What the frozen first blocks give for the training and validation images."""
+        plan, count, network = self._plan, self._result.cached_blocks, self.classifier.network
+        if not count:
+            return None
+        rows = np.concatenate([plan.dataset.splits["train"], plan.dataset.splits["val"]])
+        bf16 = plan.environment.precision == "bf16"
+        frozen = FrozenBlocks(network.to(own_device(plan.device)), plan.settings, count, bf16)
+        views = VIEWS["flip" if plan.settings.augment.flip else "none"]
+        table = frozen.table(plan.dataset, rows, views)
+        network.cpu()  # Lightning moves it again
+        return table
+
+    def starting_point(self) -> Classifier:
+        """A classifier that has taken no step of this run."""
+        if self.progress.step == 0:
+            return self.classifier
+        return _new_classifier(self._plan, precision=self._plan.environment.precision)
+
+    def adopt(self, outcome: CrossValidated) -> None:
+        """Go on with the penalty that cross-validation chose."""
+        blocks, out_of_fold = self._result.cached_blocks, self._plan.dataset.out_of_fold
+        self.classifier = self.classifier.fork(blocks, outcome.weight_decay, self.steps)
+        self.out_of_fold = outcome.scores if out_of_fold else {}
+        self._result.cross_validation = CrossValidation(
+            out_of_fold=out_of_fold,
+            scores=outcome.fold_scores,
+            weight_decay=outcome.weight_decay,
+            suspects=Counter(suspect.problem for suspect in outcome.folds.suspects),
         )
 
     @property
@@ -143,6 +196,13 @@ def _last_checkpoint(run: RunFolder | None) -> dict[str, Any] | None:
     return None
 
 
+def _new_classifier(plan: Plan, **options: Any) -> Classifier:
+    classifier = Classifier.initialised(plan.settings, plan.dataset, **options)
+    if plan.settings.model.init_from:
+        _start_from(classifier, RunFolder(plan.settings.model.init_from))
+    return classifier
+
+
 def _start_from(classifier: Classifier, source: RunFolder) -> None:
     """Take another run's best weights. The last block stays new if the classes differ."""
     model = classifier.settings.model
@@ -151,6 +211,10 @@ def _start_from(classifier: Classifier, source: RunFolder) -> None:
             f"model.init_from: {source.path} has another model.normalize. Use the same."
         )
     stored, weights = checkpoints.final_weights(source), classifier.network.state_dict()
+    if source.result.out_of_fold:
+        # Its final head saw every image. The first fold's did not see those that now validate.
+        head = checkpoints.read_folds(source).heads[0]
+        stored |= {f"network.{key}": value for key, value in head.items()}
     same_classes = source.result.classes == classifier.classes
     for key, own in weights.items():
         if same_classes or not key.startswith(f"blocks.{model.blocks[-1].name}."):
@@ -163,22 +227,3 @@ def _start_from(classifier: Classifier, source: RunFolder) -> None:
             weights[key] = theirs
     classifier.network.load_state_dict(weights)
     classifier.restart_average()
-
-
-def _check_trainable(classifier: Classifier, plan: Plan) -> None:
-    """Refuse settings that are each valid, but cannot train together."""
-    if not any(parameter.requires_grad for parameter in classifier.network.parameters()):
-        raise UserError("Every block has lr_scale 0, so nothing can learn. Raise it for the last.")
-    # Batch norm needs two values of each channel.
-    normed = [
-        block.name
-        for block in classifier.network.leaves().values()
-        if isinstance(getattr(block, "norm", None), nn.BatchNorm1d | nn.BatchNorm2d)
-        and math.prod(block.out_shape[1:]) == 1
-    ]
-    least = plan.settings.trainer.world_size * (2 if normed else 1)
-    if min(plan.settings.data.batch_size, plan.dataset.counts["train"]) < least:
-        why = f"two for the batch norm of {normed[0]}" if normed else "one"
-        raise UserError(
-            f"A batch needs at least {least} images: on each device, {why}. Raise data.batch_size."
-        )

@@ -10,7 +10,7 @@ data: {batch_size: 32}
 model:
   image_size: 160
   edits:
-    backbone: {lr_scale: 0.15}
+    backbone: {lr_scale: auto}
 loss: {label_smoothing: 0.1}
 optimizer: {lr: 0.007}
 augment: {flip: true}

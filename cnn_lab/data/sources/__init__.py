@@ -7,6 +7,7 @@ Checking any setting imports all of these modules, so they put off slow imports 
 
 import functools
 from dataclasses import replace
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from cnn_lab.data.listing import Files
@@ -24,21 +25,29 @@ def load_dataset(
     size: Size | int,
     recorded: list[SplitRow] | None = None,
     task: "Task | None" = None,
+    earlier: tuple[Path, ...] = (),
 ) -> "Dataset":
-    """Data to train on. With a run's `recorded` split and `task`, it is exactly that run's data."""
-    from cnn_lab.data import files, split
+    """Data to train on. With a run's `recorded` split and `task`, it is exactly that run's data.
+
+    Otherwise the split follows that of the `earlier` runs, as far as they had the same images.
+    """
+    from cnn_lab.data import corrections, files, split
 
     source = read_source(data, size := Size.of(size))
     if not isinstance(source, Files):
-        return split.for_training(source, data)
-    if recorded is not None:
-        return files.load_recorded(source, size, data.resize, recorded, task)
-    return split.for_training(files.load_listed(source, size, data.resize), data)
+        dataset = corrections.on_dataset(source, data.corrections)
+    elif recorded is None:
+        source = corrections.on_files(source, data.corrections)
+        dataset = files.load_listed(source, size, data.resize)
+    else:
+        dataset = files.load_recorded(source, size, data.resize, recorded, task)
+        return replace(dataset, out_of_fold=split.is_out_of_fold(dataset, data))
+    return split.for_training(dataset, data, earlier)
 
 
-def load_shared(data: DataSettings, size: Size) -> "Dataset":
+def load_shared(data: DataSettings, size: Size, earlier: tuple[Path, ...]) -> "Dataset":
     """For a sweep, whose jobs mostly share their data: it is read again only for other settings."""
-    return _load_last(data.model_copy(update={"batch_size": 1}), size)
+    return _load_last(data.model_copy(update={"batch_size": 1}), size, earlier=earlier)
 
 
 _load_last = functools.lru_cache(maxsize=1)(load_dataset)
@@ -46,12 +55,15 @@ _load_last = functools.lru_cache(maxsize=1)(load_dataset)
 
 def load_for_scoring(data: DataSettings, size: Size, task: "Task") -> "Dataset":
     """Other data than a run's own: all of it in `test`, and labelled for the run's `task`."""
-    from cnn_lab.data import files
+    from cnn_lab.data import corrections, files
     from cnn_lab.data.dataset import encode_labels
 
     dataset = read_source(data, size)
     if isinstance(dataset, Files):
-        dataset = files.load_listed(dataset, size, data.resize, task.classes)
+        source = corrections.on_files(dataset, data.corrections)
+        dataset = files.load_listed(source, size, data.resize, task.classes)
+    else:
+        dataset = corrections.on_dataset(dataset, data.corrections)
     rows = dataset.rows
     labels = encode_labels(task, map(dataset.label_names, rows), rows, len(dataset.pixels))
     splits = {"train": rows[:0], "val": rows[:0], "test": rows}

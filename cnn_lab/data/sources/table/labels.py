@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from cnn_lab.data.listing import class_key, folded
 from cnn_lab.data.sources.table.settings import Csv
+from cnn_lab.data.spreadsheet import whole_number
 from cnn_lab.system.errors import UserError, suggest
 from cnn_lab.system.text import some
 
@@ -96,12 +97,6 @@ def _named(name: str, columns: list[Column], data: Csv) -> Column:
         f"data.label_columns: {data.table} has no column {name}. "
         f"{suggest(name, [column.name for column in columns])}"
     )
-
-
-def whole_number(cell: str) -> str:
-    """Spreadsheets, pandas and NumPy turn 3 into 3.0 or 3.000e+00."""
-    match = re.fullmatch(r"(-?\d+)(\.0+|(\.0*)?[eE][+-]0+)", cell)
-    return match[1] if match else cell
 
 
 def _flag(cell: str) -> bool | None:

@@ -1,50 +1,35 @@
 """Read a table of file names and labels, as Kaggle and spreadsheets write them."""
 
 import csv
-import io
 import itertools
 import os
 import re
 from collections import defaultdict
-from collections.abc import Iterator
 from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
-from typing import NamedTuple
 
 from cnn_lab.data.listing import SPLIT_WORDS, Listing, class_key, folded
 from cnn_lab.data.scan import SUFFIXES, require_folder, scan
-from cnn_lab.data.sources.table.labels import Column, choose_columns, read_labels, whole_number
+from cnn_lab.data.sources.table.labels import Column, choose_columns, read_labels
 from cnn_lab.data.sources.table.settings import Csv
+from cnn_lab.data.spreadsheet import DELIMITERS, Row, parse_rows, read_rows, read_text, whole_number
 from cnn_lab.runs.result import Skipped
 from cnn_lab.runs.split import SplitName, SplitRow
 from cnn_lab.system.errors import UserError
 from cnn_lab.system.storage import from_cell
 from cnn_lab.system.text import counted, some
 
-MAX_BYTES = 10**9
-_DELIMITERS = ",;\t| "
 _FILE_HEADING = re.compile(r"file|path|im(a?g|$)|photo|picture|name|id$", re.I)
 _SPLIT_HEADING = re.compile(r"(data[ _]?)?(split|set|subset|partition|usage)", re.I)
 
 
-class _Row(NamedTuple):
-    line: int
-    cells: list[str]
-
-    def __call__(self, column: int) -> str:
-        return self.cells[column] if column < len(self.cells) else ""
-
-
 def list_table(data: Csv) -> Listing:
-    text = _read(data)
+    text = read_text(data.table, "data.table", data.encoding)
     require_folder(data.image_root)
     files = _Files(data.image_root)
-    delimiter = max(_DELIMITERS, key=lambda d: _fit(text, d, files))
-    try:
-        rows = list(_rows(text, delimiter))
-    except csv.Error as error:
-        raise UserError(f"{data.table}, {error}. Look for a quotation mark left open.") from error
+    delimiter = max(DELIMITERS, key=lambda d: _fit(text, d, files))
+    rows = read_rows(text, delimiter, data.table)
     if not rows or (len(rows) == 1 and not any(map(files.find, rows[0].cells))):
         raise UserError(f"{data.table} has no rows of file names and labels.")
     position = _file_column(rows, files, data)
@@ -120,47 +105,17 @@ def _is_image_file(path: Path) -> bool:
     return path.name.lower().endswith(SUFFIXES) and os.path.isfile(path)  # noqa: PTH113 - never raises
 
 
-def _read(data: Csv) -> str:
-    try:
-        if data.table.stat().st_size > MAX_BYTES:
-            raise UserError(f"{data.table} is larger than the limit of {MAX_BYTES // 10**9} GB.")
-        return data.table.read_text(data.encoding)
-    except OSError as error:
-        raise UserError(f"data.table={data.table} cannot be read: {error.strerror}.") from error
-    except LookupError as error:
-        raise UserError(f"data.encoding={data.encoding} is not a text encoding.") from error
-    except UnicodeError as error:
-        raise UserError(
-            f"{data.table} is not text in the encoding {data.encoding}. Save it as CSV UTF-8, or "
-            "name its encoding, as in data.encoding=cp1252 or data.encoding=utf-16."
-        ) from error
-
-
-def _rows(text: str, delimiter: str) -> Iterator[_Row]:
-    """The rows that are not blank, each with the line on which it starts."""
-    reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True, strict=True)
-    line = 1
-    try:
-        for cells in reader:
-            cells = [cell.strip() for cell in cells]
-            if any(cells):
-                yield _Row(line, cells)
-            line = reader.line_num + 1
-    except csv.Error as error:
-        raise csv.Error(f"line {line}: {error}") from error
-
-
 def _fit(text: str, delimiter: str, files: _Files) -> tuple[int, int]:
     """The right delimiter gives the most rows that name an image, the header cut like them."""
-    rows: list[_Row] = []
+    rows: list[Row] = []
     with suppress(csv.Error):
-        rows.extend(itertools.islice(_rows(text[:1_000_000], delimiter), 50))
+        rows.extend(itertools.islice(parse_rows(text[:1_000_000], delimiter), 50))
     cut = [row for row in rows if len(row.cells) > 1]
     named = sum(any(files.find(cell) for cell in {*row.cells[:20], row.cells[-1]}) for row in cut)
     return named, len(cut) * (delimiter != " ")
 
 
-def _file_column(rows: list[_Row], files: _Files, data: Csv) -> int:
+def _file_column(rows: list[Row], files: _Files, data: Csv) -> int:
     """The column that names the most images. Row numbers can resemble ids, so headings count."""
     if data.file_column is not None:
         if data.file_column.isdecimal() and int(data.file_column):
@@ -201,7 +156,7 @@ def _is_heading(cell: str) -> bool:
     return not is_file and bool(_FILE_HEADING.search(cell)) and not cell.startswith("Unnamed")
 
 
-def _split_header(rows: list[_Row], position: int, files: _Files) -> tuple[list[str], list[_Row]]:
+def _split_header(rows: list[Row], position: int, files: _Files) -> tuple[list[str], list[Row]]:
     """Titles come before the header; rows for missing files may come after it."""
     above = itertools.takewhile(lambda row: not files.find(row(position)), rows)
     candidates = [
@@ -218,16 +173,16 @@ def _split_header(rows: list[_Row], position: int, files: _Files) -> tuple[list[
     return header, [row for row in rows[index + 1 :] if row.cells != header]
 
 
-def _is_title(row: _Row, position: int, files: _Files) -> bool:
+def _is_title(row: Row, position: int, files: _Files) -> bool:
     name = row(position)
     return sum(map(bool, row.cells)) == 1 and not (name.endswith(SUFFIXES) or files.find(name))
 
 
-def _columns(header: list[str], rows: list[_Row], position: int) -> list[Column]:
+def _columns(header: list[str], rows: list[Row], position: int) -> list[Column]:
     """Cells beyond the last heading are more labels, written with unquoted commas."""
     headed = max((index + 1 for index, cell in enumerate(header) if cell), default=0)
     width = max(headed, position + 1) if header else max(position + 1, 2)
-    headings = _Row(0, header)
+    headings = Row(0, header)
     columns = [Column(i, headings(i), [row(i) for row in rows]) for i in range(width)]
     if any(any(row.cells[width:]) for row in rows):
         start = width - (position != width - 1)

@@ -1,0 +1,72 @@
+"""Load a run's data, and make the choices that its settings leave to the data."""
+
+import re
+from dataclasses import replace
+
+import numpy as np
+
+from cnn_lab.data.dataset import Dataset
+from cnn_lab.data.listing import Files
+from cnn_lab.data.sources import load_dataset, load_shared, read_source
+from cnn_lab.data.split import with_validation
+from cnn_lab.runs.folder import RunFolder
+from cnn_lab.runs.split import SplitRow
+from cnn_lab.settings import Settings
+from cnn_lab.settings.data import DataSettings
+from cnn_lab.settings.size import Size
+from cnn_lab.settings.training import AutoLoss
+
+# A backbone's time grows with the pixels, so fewer images can afford more.
+SIDES = {640: 280, 1280: 224}
+"""By the most training images, the side that `model.image_size=auto` gives them."""
+SMALLEST_SIDE = 140
+
+
+def prepare(
+    settings: Settings, stored: RunFolder | None = None, in_sweep: bool = False
+) -> tuple[Settings, Dataset]:
+    """Settings with no `auto` size or loss, and their data. It follows the split of `stored`."""
+    if settings.model.image_size == "auto":
+        model = settings.model.model_copy(update={"image_size": _side_for(settings)})
+        settings = settings.model_copy(update={"model": model})
+    dataset = _load(settings, stored, in_sweep)
+    if isinstance(settings.loss, AutoLoss):
+        settings = settings.model_copy(update={"loss": dataset.task.choose_loss(settings.loss)})
+    return settings, dataset
+
+
+def _side_for(settings: Settings) -> int:
+    source = read_source(settings.data, Size.of(32))
+    if isinstance(source, Files):
+        images = sum(file.split == "train" for file in source.list(()).files)
+    else:
+        images = source.counts["train"]
+    side = next((side for most, side in SIDES.items() if images <= most), SMALLEST_SIDE)
+    # A transformer sees only whole patches, and timm's names give their side.
+    named = re.search(r"patch(\d+)", getattr(settings.model.blocks[0], "model", ""))
+    patch = int(named[1]) if named else 1
+    return round(side / patch) * patch
+
+
+def _load(settings: Settings, stored: RunFolder | None, in_sweep: bool) -> Dataset:
+    data, size = settings.data, settings.model.size
+    recorded = stored.read_split() if stored else None
+    if stored and stored.started and stored.result.classes:
+        return load_stored(stored, data, size, recorded)
+    dataset = (load_shared if in_sweep else load_dataset)(data, size, earlier=settings.earlier_runs)
+    if recorded and [row[:3] for row in recorded] != [row[:3] for row in dataset.split_rows()]:
+        # The data changed after the sweep's check.
+        return replace(load_dataset(data, size, recorded), skipped=dataset.skipped)
+    return dataset
+
+
+def load_stored(
+    run: RunFolder, data: DataSettings, size: Size, recorded: list[SplitRow] | None
+) -> Dataset:
+    """The `recorded` files of a run, or its data that is not files, split as it was."""
+    result = run.result
+    dataset = load_dataset(data, size, recorded, result.task)
+    if result.held_out is None:
+        return dataset
+    rows = np.concatenate([dataset.splits["train"], dataset.splits["val"]])
+    return with_validation(dataset, np.sort(rows), np.isin(np.sort(rows), result.held_out), data)
