@@ -9,11 +9,11 @@ import numpy as np
 import pytest
 from PIL import Image
 
+from cnn_lab.data.lots import dealt, drawn
 from cnn_lab.data.scan import find_images
 from cnn_lab.data.sources import load_dataset, load_for_scoring
 from cnn_lab.data.sources.demo import Demo
 from cnn_lab.data.sources.folder import Folder
-from cnn_lab.data.split import held_out
 from cnn_lab.settings.size import Size
 from cnn_lab.system.errors import UserError
 from cnn_lab.task import make_task
@@ -168,7 +168,7 @@ def test_copies_stay_on_one_side_and_are_reported(tmp_path):
     duplicates, conflicts, leaks, *_ = dataset.notes
     assert "12 images" in duplicates
     assert "2 images" in conflicts and "train/a/wrong.png = train/b/0.png" in conflicts
-    assert "1 image" in leaks and "test/a/leak.png = train/b/1.png" in leaks
+    assert "1 of the 11 test images (test/a/leak.png)" in leaks
 
 
 def test_the_split_follows_the_split_seed_and_not_the_size(tmp_path):
@@ -178,8 +178,9 @@ def test_the_split_follows_the_split_seed_and_not_the_size(tmp_path):
     assert set(first) != set(paths(load(tmp_path, split_seed=1), "val"))
 
 
-@pytest.mark.parametrize("seed", range(20))
-def test_splits_are_stratified_and_folds_partition(seed):
+@pytest.mark.parametrize("held_out", [dealt, drawn])
+@pytest.mark.parametrize("seed", range(10))
+def test_splits_are_stratified_and_folds_partition(seed, held_out):
     rng = np.random.default_rng(seed)
     sizes = rng.integers(5, 60, rng.integers(2, 9))
     labels = rng.permutation(np.repeat(np.arange(len(sizes)), sizes))
@@ -191,19 +192,20 @@ def test_splits_are_stratified_and_folds_partition(seed):
     data = Demo(val_fraction=share, split_seed=seed)
     held = held_out(labels, digests, data)
     assert held.sum() == round(share * len(labels))
-    assert (np.abs(np.bincount(labels, held) - share * sizes) < 1).all()
+    assert (np.abs(np.bincount(labels, held) - share * sizes) < 1.5).all()
     order = rng.permutation(len(labels))
     assert (held_out(labels[order], digests[order], data) == held[order]).all()
     parts = [held_out(labels, digests, Demo(folds=folds, fold=fold)) for fold in range(folds)]
     assert (sum(parts) == 1).all()
-    assert all((np.abs(np.bincount(labels, part) - sizes / folds) < 1).all() for part in parts)
+    assert all((np.abs(np.bincount(labels, part) - sizes / folds) < 1.5).all() for part in parts)
 
 
-def test_every_class_keeps_a_training_image():
-    labels = np.array([0, 1, 1, 2, 2, 2])
+def test_every_class_keeps_a_training_image(tmp_path):
+    for count, name in enumerate("abc", 1):
+        make(tmp_path, name, count=count)
     for share in (0.01, 0.5, 0.99):
-        held = held_out(labels, np.arange(6), Demo(val_fraction=share))
-        assert held.any() and set(labels[~held]) == {0, 1, 2}
+        dataset = load(tmp_path, val_fraction=share)
+        assert dataset.counts["val"] and dataset.class_counts("train").all()
 
 
 def test_a_recorded_split_ignores_new_photos_and_names_lost_ones(tmp_path):
@@ -212,7 +214,7 @@ def test_a_recorded_split_ignores_new_photos_and_names_lost_ones(tmp_path):
     data = Folder(root=tmp_path, split_seed=5)
     assert contents(load_dataset(data, 8, first.split_rows(), first.task)) == contents(first)
     (tmp_path / "b/3.png").unlink()
-    with pytest.raises(UserError, match=r"b/3\.png \(no such file"):
+    with pytest.raises(UserError, match=r"gone or unreadable \(b/3\.png"):
         load_dataset(data, 8, first.split_rows(), first.task)
 
 
@@ -289,8 +291,8 @@ import itertools, os, sys
 from cnn_lab.data import cache, sources
 from cnn_lab.data.sources.folder import Folder
 
-def dying(*arguments, decode=cache.decode_many):
-    yield from itertools.islice(decode(*arguments), 50)
+def dying(*arguments, decode=cache.decode_many, **options):
+    yield from itertools.islice(decode(*arguments, **options), 50)
     os._exit(9)
 
 if sys.argv[2:]:

@@ -40,8 +40,8 @@ def shortened(words):
     if words[0] in ("eval", "predict", "export", "report", "describe", "resume", "--help"):
         return words
     words = [re.sub(r"search.trials=\d+", "search.trials=2", word) for word in words]
-    if any("finetune" in word for word in words):
-        words += ["model.blocks.backbone.download=false", "model.image_size=32"]
+    if any("finetune" in word or word in ("learn", "experiment=photos") for word in words):
+        words += ["model.blocks.backbone.download=false", "model.image_size=28"]
     if {"data=demo", "experiment=smoke", "experiment=demo", "experiment=wide"} & set(words):
         words += ["data.images=44"]
     return [*words, "trainer.max_steps=1", "trainer.threads=1"]

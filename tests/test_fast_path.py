@@ -370,7 +370,7 @@ def test_dropout_drops_its_share_independently_and_keeps_the_mean(shape, rate):
 
 def test_the_passes_join_neighbours():
     network, _ = build([MIXED[0] | {"batch_norm": True}, *MIXED[2:]], 14, 1)
-    _, conv, norm, lrn, pooled, last_norm, _ = passes.rewrite(network).operations
+    _, conv, norm, lrn, pooled, last_norm, *_ = passes.rewrite(network).operations
     assert (conv.window, norm.activation, lrn.response.activation) == (None, "relu", "none")
     assert (pooled.window.kernel, last_norm.activation) == (2, "gelu")
 

@@ -98,7 +98,7 @@ def test_cached_training_equals_plain_training(words, monkeypatch):
     plain = cnn_lab.train(*words, "optimizer=sgd")
     assert (cached.result.cached_blocks, plain.result.cached_blocks) == (3, 0)
     torch.testing.assert_close(weights(cached.last_checkpoint), weights(plain.last_checkpoint))
-    assert cached.result.val == pytest.approx(plain.result.val, abs=1e-5)
+    assert cached.result.val["loss"] == pytest.approx(plain.result.val["loss"], abs=1e-5)
 
 
 def test_the_fast_path_takes_any_slice_of_the_blocks():

@@ -41,7 +41,7 @@ def test_a_sound_run_is_healthy():
 
 def test_a_run_too_short_to_judge_is_not_broken():
     health = cnn_lab.train(*SMOKE, "optimizer.lr=1e-9", "trainer.max_epochs=2").result.health
-    assert health.verdict == "healthy"
+    assert health.verdict == "warning"
 
 
 def test_a_small_set_that_is_not_learnt_gets_a_warning():

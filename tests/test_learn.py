@@ -15,6 +15,7 @@ from sklearn.linear_model import LogisticRegression
 
 import cnn_lab
 from cnn_lab.data import copies
+from cnn_lab.data.neighbours import nearest
 from cnn_lab.data.prepare import prepare
 from cnn_lab.runs.folder import RunFolder
 
@@ -30,7 +31,7 @@ def test_the_command_gives_an_ordinary_run(photos):
     printed = cli("learn", photos, *TRANSFORMER, "hydra.run.dir=run").stdout
     run = RunFolder("run")
     result, predictions = run.result, table(run.predictions_file)
-    assert "out of fold on all 60 images" in printed
+    assert "(60 images, each out of fold)" in printed
     assert sorted(row["path"] for row in predictions) == sorted(r.path for r in run.read_split())
     right = sum(row["label"] == row["predicted"] for row in predictions)
     assert result.val["accuracy"] == pytest.approx(100 * right / 60) and right > 50
@@ -100,7 +101,7 @@ def test_rare_classes_are_learnt_and_named(capsys):
     assert "Fewer images than the 5 folds: blue (1), red (4)" in capsys.readouterr().out
     new = draw_photos("new", {"red": 10}, seed=1)
     assert [p.label for p in cnn_lab.load(run).predict(new)].count("red") >= 8
-    with pytest.raises(cnn_lab.UserError, match="4 distinct training images, too few for 5 folds"):
+    with pytest.raises(cnn_lab.UserError, match=r"4 distinct training images.*too few for 5"):
         cnn_lab.learn(draw_photos("few", {"red": 2, "blue": 2}), *FROZEN)
 
 
@@ -145,15 +146,9 @@ def test_an_image_unlike_all_others_is_an_outlier():
     vectors = np.float32(
         [*(centres.repeat(30, 0) + 0.4 * rng.normal(size=(90, 64))), rng.normal(size=64)]
     )
-    neighbours = copies.nearest(vectors)
+    neighbours = nearest(vectors, 24)
     assert neighbours.similarities.mean(1).argmin() == 90
-    assert len(copies.near_copies(neighbours).pairs) == 0
-
-
-def test_a_chain_of_look_alikes_does_not_become_one_group():
-    pairs = np.stack([np.arange(99), np.arange(1, 100)], 1)
-    _, sizes = np.unique(copies.joined(np.arange(100) * 7, pairs, most=10), return_counts=True)
-    assert sizes.tolist() == [10] * 10
+    assert len(copies.by_features(neighbours).pairs) == 0
 
 
 def test_heads_losses_and_optimisers_can_be_swept(photos):

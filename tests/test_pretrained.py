@@ -66,7 +66,7 @@ def test_offline_the_message_leads_to_a_local_copy():
 def test_weak_features_lead_to_a_command_that_fine_tunes():
     run = cnn_lab.learn(draw_photos("my photos", {"a": 30, "b": 30}), *TRANSFORMER)
     (finding,) = (each for each in run.result.health.findings if each.kind == "weak_features")
-    _, *words = shlex.split(finding.fix)
+    _, *words = shlex.split(finding.command)
     tuned = cnn_lab.train(*words, "trainer.max_steps=2")
     key = "network.blocks.backbone.module.cls_token"
     change = (weights(tuned.last_checkpoint)[key] - weights(run.last_checkpoint)[key]).abs().max()

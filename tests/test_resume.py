@@ -129,7 +129,7 @@ def test_changes_that_cannot_apply_are_refused(change, message):
 def test_init_from_keeps_the_body_and_renews_the_last_block_for_other_classes():
     source = cnn_lab.train(*SMOKE)
     frozen = [*SMOKE, f"model.init_from={source.path}", "optimizer.lr=1e-30", "trainer.max_steps=1"]
-    assert cnn_lab.train(*frozen).result.val == pytest.approx(source.result.val)
+    assert cnn_lab.train(*frozen).result.val["loss"] == pytest.approx(source.result.val["loss"])
     other = weights(cnn_lab.train(*frozen, "data.multi_label=true", "loss=sigmoid").last_checkpoint)
     kept = {
         k: v.shape == other[k].shape and torch.allclose(v, other[k])

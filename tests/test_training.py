@@ -199,8 +199,14 @@ def test_every_shipped_file_loads_and_steps(option):
         words = ["data.root=.", "model=tiny"]
     elif option.startswith("experiment"):
         words.remove("model=tiny")
-    if option in ("model=pretrained", "experiment=finetune"):
-        words += ["model.blocks.backbone.download=false", "model.image_size=32"]
+    elif option == "optimizer=lbfgs":
+        words += [
+            "model.blocks.conv1.lr_scale=0",
+            "optimizer.weight_decay=1",
+            "optimizer.iterations=2",
+        ]
+    if option in ("model=pretrained", "experiment=finetune", "model=frozen", "experiment=photos"):
+        words += ["model.blocks.backbone.download=false", "model.image_size=28"]
     run = cnn_lab.train(*words, option, "trainer.max_steps=2", "trainer.threads=1")
     assert (run.result.status, run.result.steps) == ("finished", 2)
 

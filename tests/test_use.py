@@ -119,12 +119,16 @@ def rows(output):
     return list(csv.DictReader(io.StringIO(output)))
 
 
+def about(scores):
+    return scores | {"loss": pytest.approx(scores["loss"], rel=1e-5)}
+
+
 @pytest.mark.parametrize("name", ["run", "nested_run", "frozen_run"])
 def test_eval_gives_the_scores_of_training(cli, request, name):
     run = request.getfixturevalue(name)
     found = scores(cli, run)
     assert found["counts"] == run.result.counts
-    assert found["val"] == pytest.approx(run.result.val, rel=1e-5)
+    assert found["val"] == about(run.result.val)
     assert found["test"] is None
 
 
@@ -133,17 +137,17 @@ def test_eval_follows_the_split_when_the_data_has_moved_and_grown(cli, run, phot
     shutil.copy(others / "青/0.png", Path(moved, "青/new.png"))
     found = scores(cli, run, "data=folder", f"data.root={moved}")
     assert found["counts"] == run.result.counts
-    assert found["val"] == pytest.approx(run.result.val, rel=1e-5)
+    assert found["val"] == about(run.result.val)
 
 
 @pytest.mark.parametrize("digests", [True, False])
 def test_an_unfinished_run_tells_its_moved_data_from_other_data(cli, run, photos, others, digests):
     unfinished = RunFolder(shutil.copytree(run, "unfinished"))
-    if not digests:  # as the first runs were stored
-        unfinished.write_split([row._replace(digest=None) for row in run.read_split()])
+    if not digests:  # as older runs were stored
+        unfinished.write_split([row._replace(digest=None, group=None) for row in run.read_split()])
     unfinished.write_result(run.result.model_copy(update={"status": "interrupted", "val": None}))
     found = scores(cli, unfinished, f"data.root={shutil.copytree(photos, 'moved')}")
-    assert (found["val"], found["test"]) == (pytest.approx(run.result.val, rel=1e-5), None)
+    assert (found["val"], found["test"]) == (about(run.result.val), None)
     assert scores(cli, unfinished, f"data.root={others}")["counts"]["test"] == 36
 
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from cnn_lab.system.errors import UserError, suggest
 
 SUMMARIES = {
-    "learn": ("PATH [KEY=VALUE...]", "classify your photos, and audit the labels"),
+    "learn": ("PATH [KEY=VALUE...]", "classify photos, and audit the labels"),
     "describe": ("[KEY=VALUE...]", "show shapes and data, without training"),
     "resume": ("DIR [KEY=VALUE...]", "continue a run, or finish a sweep"),
     "repeat": ("RUN [KEY=VALUE...]", "start a new run with a run's settings"),

@@ -1,7 +1,7 @@
 """Decoded images, kept in the data home as memory-mapped arrays.
 
-A folder's cache is an index and a file of pixels that only grows, so a job may train on it while
-another adds to it. The index is replaced after the pixels are on disk, so a kill loses only work.
+A folder's cache is an index, with files of pixels and thumbnails that only grow, so a job may train
+on it while another adds to it. The index is replaced last, so a kill loses only work.
 """
 
 import hashlib
@@ -11,14 +11,14 @@ import secrets
 import shutil
 import time
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 
 from cnn_lab.data.home import writing
-from cnn_lab.data.images import Decoded, decode_many
+from cnn_lab.data.images import THUMBNAIL, Decoded, decode_many
 from cnn_lab.settings.data import Resize
 from cnn_lab.settings.size import Size
 from cnn_lab.system.console import progress_bar
@@ -51,8 +51,8 @@ def stamp(path: str | Path) -> str:
 
 def cached_files(
     root: Path, paths: list[str], size: Size, resize: Resize
-) -> tuple[np.ndarray, list[Entry]]:
-    """The pixels, and each path's entry. The array may hold rows that no entry names."""
+) -> tuple[np.ndarray, np.ndarray, list[Entry]]:
+    """The pixels, the thumbnails, and each path's entry. The arrays may hold unnamed rows."""
     stamps = {path: stamp(_joined(root, path)) for path in paths}
     with _claimed(root, size, resize) as folder:
         cache = _FileCache(folder, size)
@@ -61,7 +61,7 @@ def cached_files(
         if changed:
             cache.drop_stale(root)
             cache.add(root, changed, resize)
-        return cache.pixels(), [cache.entries[path] for path in paths]
+        return *cache.arrays(), [cache.entries[path] for path in paths]
 
 
 def cached_array(
@@ -80,67 +80,84 @@ def cached_array(
 
 class _FileCache:
     def __init__(self, folder: Path, size: Size) -> None:
-        self.folder, self.size, self.row_bytes = folder, size, size.pixels * 3
-        self.index = folder / "index.json"
+        self.folder, self.size, self.index = folder, size, folder / "index.json"
         try:
             stored = json.loads(self.index.read_bytes())
             self.file, self.rows = folder / stored["file"], stored["rows"]
             self.entries = {path: Entry._make(entry) for path, entry in stored["entries"].items()}
-            whole = self.file.stat().st_size >= self.rows * self.row_bytes
+            whole = all(f.stat().st_size >= self.rows * s.pixels * 3 for f, s in self._parts())
         except (OSError, ValueError, KeyError, TypeError):
             whole = False
         if not whole:
             self.entries = {}
-            self._start_file()
+            self._start_files()
 
-    def pixels(self) -> np.ndarray:
-        return _mapped(self.file, self.rows, self.size)
+    def arrays(self) -> tuple[np.ndarray, np.ndarray]:
+        pixels, thumbnails = (_mapped(file, self.rows, size) for file, size in self._parts())
+        return pixels, thumbnails
 
     def drop_stale(self, root: Path) -> None:
         """Forget changed files, and copy the rest afresh once they fill under two thirds."""
         self.entries = {p: e for p, e in self.entries.items() if e.stamp == stamp(_joined(root, p))}
         live = {path: entry for path, entry in self.entries.items() if entry.problem is None}
         if 3 * len(live) < 2 * self.rows:
-            old = self.pixels()
-            self._start_file()
-            with self.file.open("r+b") as file:
+            old = self.arrays()
+            self._start_files()
+            with self._appending() as files:
                 for path, entry in live.items():
-                    file.write(old[entry.row].tobytes())
-                    self.entries[path] = entry._replace(row=self.rows)
-                    self.rows += 1
+                    self._append(files, path, entry, [array[entry.row] for array in old])
             del old
             self._save()
         _remove_all_but(self.file)
 
     def add(self, root: Path, stamps: dict[str, str], resize: Resize) -> None:
         _check_room(self.folder, len(stamps), self.size)
-        results = decode_many((_joined(root, path) for path in stamps), self.size, resize)
-        saved = time.monotonic()
-        with self.file.open("r+b") as file, progress_bar("Decoding images", len(stamps)) as advance:
-            file.seek(self.rows * self.row_bytes)
+        sources = (_joined(root, path) for path in stamps)
+        results, saved = decode_many(sources, self.size, resize, thumbnails=True), time.monotonic()
+        with self._appending() as files, progress_bar("Decoding images", len(stamps)) as advance:
             for (path, current), result in zip(stamps.items(), results, strict=True):
                 if isinstance(result, Decoded):
-                    file.write(result.pixels.data)
-                    self.entries[path] = Entry(current, self.rows, *result[1:])
-                    self.rows += 1
+                    entry = Entry(current, -1, result.digest, result.width, result.height)
+                    self._append(files, path, entry, [result.pixels, result.thumbnail])
                 else:
                     self.entries[path] = Entry(
                         "" if result.passing else current, problem=str(result)
                     )
                 advance(1)
                 if time.monotonic() - saved > _SECONDS_BETWEEN_SAVES:
-                    file.flush()
+                    for file in files:
+                        file.flush()
                     self._save()
                     saved = time.monotonic()
         self._save()
 
-    def _start_file(self) -> None:
+    def _parts(self) -> list[tuple[Path, Size]]:
+        return [(self.file, self.size), (self.file.with_suffix(".thumbnails"), THUMBNAIL)]
+
+    @contextmanager
+    def _appending(self) -> Iterator[list[BinaryIO]]:
+        with ExitStack() as opened:
+            files: list[BinaryIO] = []
+            for path, size in self._parts():
+                files.append(opened.enter_context(path.open("r+b")))
+                files[-1].seek(self.rows * size.pixels * 3)
+            yield files
+
+    def _append(self, files: list[BinaryIO], path: str, entry: Entry, arrays: list[Any]) -> None:
+        for file, array in zip(files, arrays, strict=True):
+            file.write(array.data)
+        self.entries[path] = entry._replace(row=self.rows)
+        self.rows += 1
+
+    def _start_files(self) -> None:
         self.file, self.rows = self.folder / f"{secrets.token_hex(8)}.pixels", 0
-        self.file.touch()
+        for file, _ in self._parts():
+            file.touch()
 
     def _save(self) -> None:
-        with self.file.open("r+b") as file:
-            os.fsync(file.fileno())
+        with self._appending() as files:
+            for file in files:
+                os.fsync(file.fileno())
         stored = {"file": self.file.name, "rows": self.rows, "entries": self.entries}
         write_text(self.index, json.dumps(stored))
 
@@ -167,8 +184,9 @@ def _remove_orphans(caches: Path) -> None:
 
 
 def _remove_all_but(keep: Path) -> None:
-    for file in [*keep.parent.glob("*.pixels"), *keep.parent.glob(".*.partial")]:
-        if file != keep:
+    patterns = ("*.pixels", "*.thumbnails", ".*.partial")
+    for file in [file for pattern in patterns for file in keep.parent.glob(pattern)]:
+        if file.stem != keep.stem:
             with suppress(OSError):  # Windows keeps a file that another job has mapped
                 file.unlink()
 

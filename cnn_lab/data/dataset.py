@@ -2,7 +2,7 @@
 
 import hashlib
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
@@ -31,6 +31,8 @@ class Dataset:
     """Each row's file, relative to the data's root; None where images are not files."""
     digests: np.ndarray | None = None
     """For files, a number that each row shares with the copies of its image."""
+    groups: list[str] | None = None
+    """For files, each row's group: one that the user named, or an image and its near copies."""
     skipped: list[Skipped] = field(default_factory=list)
     origin: str = "The data"
     """The setting that names the data, as messages show it."""
@@ -38,6 +40,8 @@ class Dataset:
     """The images' size before resizing, in words for the run's first lines."""
     notes: list[str] = field(default_factory=list)
     """Sentences on what a careful person would check: duplicates, conflicts, guesses made."""
+    trained_groups: frozenset[str] = frozenset()
+    """Groups with training images that were not loaded."""
     out_of_fold: bool = False
     """Whether `val` is empty, and cross-validation scores the training images in its place."""
 
@@ -62,6 +66,24 @@ class Dataset:
     def keys(self) -> np.ndarray:
         """A number for each row that names its image in any run on this data."""
         return np.arange(len(self.pixels)) if self.digests is None else self.digests
+
+    def group_names(self, rows: np.ndarray) -> list[str]:
+        return [self.groups[row] if self.groups else str(row) for row in rows.tolist()]
+
+    def regrouped(self, group_of: Mapping[int, str]) -> "Dataset":
+        """With other groups for some training images, which `group_of` names by their keys."""
+        groups, rows = self.group_names(np.arange(len(self.pixels))), self.splits["train"]
+        for row, key in zip(rows.tolist(), self.keys[rows].tolist(), strict=True):
+            groups[row] = group_of.get(key, groups[row])
+        return replace(self, groups=groups)
+
+    def leaked(self, split: SplitName) -> np.ndarray:
+        """For each image of the user's own `split`, whether its group is also trained on."""
+        rows = self.rows_of(split)
+        if self.groups is None or (split == "val" and self.out_of_fold):
+            return np.zeros(len(rows), bool)
+        trained = self.trained_groups.union(self.group_names(self.splits["train"]))
+        return np.array([name in trained for name in self.group_names(rows)], bool)
 
     def rows_of(self, split: SplitName) -> np.ndarray:
         """The rows that a split's score is taken on."""
@@ -107,6 +129,7 @@ class Dataset:
                 self.label_names(row),
                 split,
                 digests[row],
+                self.groups[row] if self.groups else None,
                 folds.get(digests[row]) if split == "train" else None,
             )
             for split, rows in self.splits.items()

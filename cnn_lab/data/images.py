@@ -21,9 +21,12 @@ from cnn_lab.settings.size import Size
 from cnn_lab.system.hardware import available_cores
 
 Source = Path | str | Image.Image | np.ndarray
+Identity = tuple[int, int, int]
+"""An image's digest, width and height."""
 
 MAX_PIXELS = 250_000_000
 BACKGROUND = "white"
+THUMBNAIL = Size(16, 16)
 # Pillow knows more, among them EPS, which it would hand to Ghostscript.
 _FORMATS = ("PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "PPM", "JPEG2000")
 _LEAST_DRAFTED_SIDE = 256
@@ -44,6 +47,8 @@ class Decoded(NamedTuple):
     """63 bits that copies of an image share, whatever their name and the size asked for."""
     width: int
     height: int
+    thumbnail: np.ndarray | None = None
+    """The whole image at `THUMBNAIL`, by which near copies are found."""
 
 
 def decode(source: Source, size: Size | int, resize: Resize) -> np.ndarray:
@@ -55,13 +60,13 @@ def decode(source: Source, size: Size | int, resize: Resize) -> np.ndarray:
 
 
 def decode_many(
-    sources: Iterable[Source], size: Size, resize: Resize
+    sources: Iterable[Source], size: Size, resize: Resize, thumbnails: bool = False
 ) -> Iterator[Decoded | UnreadableImage]:
     """Decode on all cores, in order, holding a few dozen images for each core."""
 
     def attempt(source: Source) -> Decoded | UnreadableImage:
         try:
-            return _decode(source, size, resize)
+            return _fit(*_decode(source, size), size, resize, thumbnails)
         except Exception as error:  # a damaged file can make a decoder raise anything
             failure = UnreadableImage(_reason(error))
             from_system = getattr(error, "errno", None) not in (None, errno.ENOENT)
@@ -86,23 +91,23 @@ def decode_many(
             yield from (results[id(source)] for source in chunk)
 
 
-def _decode(source: Source, size: Size, resize: Resize) -> Decoded:
+def _decode(source: Source, size: Size) -> tuple[Image.Image, Identity | None]:
     if isinstance(source, np.ndarray):
         source = _from_array(source)
     if isinstance(source, Image.Image):
         _check_size(source.size)
-        return _fit(_rgb(_upright(source.copy())), size, resize)
+        return _rgb(_upright(source.copy())), None
     if not isinstance(source, str | os.PathLike):
         raise UnreadableImage(f"a {type(source).__name__} is not a path, Pillow image or array")
     with open(source, "rb") as file:  # noqa: PTH123 - a Path costs a tenth of a small image
         if file.peek(3).startswith(b"\xff\xd8\xff"):
-            return _decode_jpeg(file.read(), size, resize)
+            return _decode_jpeg(file.read(), size)
         image = _open(file)
         _check_size(image.size)
-        return _fit(_rgb(_upright(image)), size, resize)
+        return _rgb(_upright(image)), None
 
 
-def _decode_jpeg(content: bytes, size: Size, resize: Resize) -> Decoded:
+def _decode_jpeg(content: bytes, size: Size) -> tuple[Image.Image, Identity | None]:
     # `Image.open` would refuse a phone's 200-megapixel photo, which drafts cheaply.
     image = JpegImagePlugin.JpegImageFile(stream := io.BytesIO(content))
     _check_size(image.size)
@@ -112,7 +117,7 @@ def _decode_jpeg(content: bytes, size: Size, resize: Resize) -> Decoded:
         # A draft's pixels depend on `size`, so what follows the metadata names this image.
         identity = _digest(stream.read(), image.size), *image.size
         image.draft("RGB", (max(size),) * 2)  # the image may still be turned
-    return _fit(_rgb(_upright(image)), size, resize, identity)
+    return _rgb(_upright(image)), identity
 
 
 def _open(file: BinaryIO) -> Image.Image:
@@ -175,14 +180,18 @@ def _rgb(image: Image.Image) -> Image.Image:
 
 
 def _fit(
-    image: Image.Image, size: Size, resize: Resize, identity: tuple[int, int, int] | None = None
+    image: Image.Image, identity: Identity | None, size: Size, resize: Resize, thumbnail: bool
 ) -> Decoded:
     width, height = image.size
     aspect = size.width / size.height
     left, top = max(width - height * aspect, 0) / 2, max(height - width / aspect, 0) / 2
     box = (left, top, width - left, height - top) if resize == "crop" else None
     pixels = np.asarray(image.resize(size.pillow, Image.Resampling.BILINEAR, box))
-    return Decoded(pixels, *(identity or (_digest(image.tobytes(), image.size), width, height)))
+    identity = identity or (_digest(image.tobytes(), image.size), width, height)
+    if not thumbnail:
+        return Decoded(pixels, *identity)
+    small = image.resize(THUMBNAIL.pillow, Image.Resampling.BILINEAR, reducing_gap=2)
+    return Decoded(pixels, *identity, np.frombuffer(small.tobytes(), np.uint8))
 
 
 def _digest(content: bytes, size: tuple[int, int]) -> int:

@@ -35,6 +35,8 @@ class Files:
     """Lists the files. It is given a trained model's classes, or none for a new run."""
     multi_label: bool = False
     """True makes the data multi-label even if every image has exactly one label."""
+    distinct: bool = False
+    """True where no image is a copy of another, however alike they look."""
 
 
 def folded(name: str) -> str:

@@ -8,7 +8,7 @@ import numpy as np
 from cnn_lab.data.cache import Entry
 from cnn_lab.data.dataset import Dataset
 from cnn_lab.data.listing import class_key, usual_spellings
-from cnn_lab.runs.split import SplitName, SplitRow
+from cnn_lab.runs.split import SCORED, SplitName, SplitRow
 from cnn_lab.settings.data import DataSettings
 from cnn_lab.system.text import counted, some
 
@@ -21,6 +21,8 @@ def on_split(dataset: Dataset, data: DataSettings) -> Iterator[str]:
         absent = [dataset.classes[i] for i in np.flatnonzero(dataset.class_counts(split) == 0)]
         if absent and dataset.counts[split]:
             yield f"No {word} image has the label {some(absent)}."
+    if leak := leak_sentence(dataset):
+        yield f"Leak between your splits: {leak}"
     counts = zip(dataset.classes, dataset.class_counts("train"), strict=True)
     if rare := [f"{name} ({n})" for name, n in counts if 0 < n < (data.cross_validation or 0)]:
         yield (
@@ -34,6 +36,19 @@ def on_split(dataset: Dataset, data: DataSettings) -> Iterator[str]:
         )
 
 
+def leak_sentence(dataset: Dataset) -> str | None:
+    parts = []
+    for split in SCORED:
+        if len(rows := dataset.rows_of(split)[dataset.leaked(split)]):
+            examples = some(map(dataset.path, rows.tolist()))
+            parts.append(
+                f"{len(rows):,} of the {dataset.counts[split]:,} {split} images ({examples})"
+            )
+    if not parts:
+        return None
+    return f"{' and '.join(parts)} have a copy, or others of their group, in training."
+
+
 def on_spellings(pairs: list[tuple[SplitRow, Entry]], classes: list[str]) -> list[str]:
     usual = {class_key(name): name for name in classes}
     written = sorted({name for file, _ in pairs for name in file.labels})
@@ -45,7 +60,8 @@ def on_spellings(pairs: list[tuple[SplitRow, Entry]], classes: list[str]) -> lis
     return [f"Letter case is ignored in class names: read {some(merged)}."] if merged else []
 
 
-def on_copies(pairs: list[tuple[SplitRow, Entry]]) -> list[str]:
+def on_copies(pairs: list[tuple[SplitRow, Entry]], near: np.ndarray) -> list[str]:
+    """`near` holds the places of the pairs of near copies."""
     by_digest = defaultdict(list)
     for file, entry in pairs:
         by_digest[entry.digest].append(file)
@@ -57,8 +73,10 @@ def on_copies(pairs: list[tuple[SplitRow, Entry]]) -> list[str]:
             for files in copies
             if len({frozenset(map(class_key, file.labels)) for file in files}) > 1
         ],
-        "Leak between your splits: {} with copies in more than one, which inflates scores: {}.": [
-            files for files in copies if len({file.split for file in files}) > 1
+        "Near copies: {} with one, which a drawn split keeps on the same side: {}.": [
+            [pairs[one][0], pairs[other][0]]
+            for other, one in {other: one for one, other in near.tolist()}.items()
+            if pairs[one][1].digest != pairs[other][1].digest
         ],
     }
     return [

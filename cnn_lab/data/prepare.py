@@ -15,6 +15,7 @@ from cnn_lab.settings import Settings
 from cnn_lab.settings.data import DataSettings
 from cnn_lab.settings.size import Size
 from cnn_lab.settings.training import AutoLoss
+from cnn_lab.system.errors import UserError
 
 # A backbone's time grows with the pixels, so fewer images can afford more.
 SIDES = {640: 280, 1280: 224}
@@ -29,7 +30,14 @@ def prepare(
     if settings.model.image_size == "auto":
         model = settings.model.model_copy(update={"image_size": _side_for(settings)})
         settings = settings.model_copy(update={"model": model})
-    dataset = _load(settings, stored, in_sweep)
+    if stored and stored.started and stored.result.classes:
+        dataset = load_stored(stored, settings.data, settings.model.size, stored.read_split())
+    else:
+        dataset = _load_new(settings, stored.read_split() if stored else None, in_sweep)
+        counts = dataset.task.counts(
+            dataset.labels[np.concatenate([dataset.splits["train"], dataset.splits["val"]])]
+        )
+        dataset = replace(dataset, task=dataset.task.ranked_by(settings.trainer.metric, counts))
     if isinstance(settings.loss, AutoLoss):
         settings = settings.model_copy(update={"loss": dataset.task.choose_loss(settings.loss)})
     return settings, dataset
@@ -48,11 +56,9 @@ def _side_for(settings: Settings) -> int:
     return round(side / patch) * patch
 
 
-def _load(settings: Settings, stored: RunFolder | None, in_sweep: bool) -> Dataset:
+def _load_new(settings: Settings, recorded: list[SplitRow] | None, in_sweep: bool) -> Dataset:
+    """A sweep's job that has not started has its `recorded` split already."""
     data, size = settings.data, settings.model.size
-    recorded = stored.read_split() if stored else None
-    if stored and stored.started and stored.result.classes:
-        return load_stored(stored, data, size, recorded)
     dataset = (load_shared if in_sweep else load_dataset)(data, size, earlier=settings.earlier_runs)
     if recorded and [row[:3] for row in recorded] != [row[:3] for row in dataset.split_rows()]:
         # The data changed after the sweep's check.
@@ -61,11 +67,22 @@ def _load(settings: Settings, stored: RunFolder | None, in_sweep: bool) -> Datas
 
 
 def load_stored(
-    run: RunFolder, data: DataSettings, size: Size, recorded: list[SplitRow] | None
+    run: RunFolder,
+    data: DataSettings,
+    size: Size,
+    recorded: list[SplitRow] | None,
+    follow_changes: bool = False,
 ) -> Dataset:
     """The `recorded` files of a run, or its data that is not files, split as it was."""
     result = run.result
-    dataset = load_dataset(data, size, recorded, result.task)
+    dataset = load_dataset(data, size, recorded, result.task, follow_changes=follow_changes)
+    if dataset.paths is None:
+        dataset = replace(dataset, task=result.task)
+        if result.fingerprint not in (None, dataset.fingerprint):
+            raise UserError(
+                f"The images or labels of {dataset.origin} have changed since the run began. "
+                "Restore them, or start a new run with model.init_from=RUN."
+            )
     if result.held_out is None:
         return dataset
     rows = np.concatenate([dataset.splits["train"], dataset.splits["val"]])

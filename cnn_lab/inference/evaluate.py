@@ -11,7 +11,7 @@ from cnn_lab.settings.overrides import Overrides
 from cnn_lab.system.console import console, stderr
 from cnn_lab.system.errors import UserError
 from cnn_lab.system.process import importing_torch
-from cnn_lab.system.text import format_scores
+from cnn_lab.system.text import score_lines
 
 _TRAINER_KEYS = ("trainer.tta", "trainer.threads", "trainer.accelerator", "trainer.fast_kernels")
 _SPLIT_KEYS = (
@@ -21,6 +21,7 @@ _SPLIT_KEYS = (
     "data.fold",
     "data.cross_validation",
     "data.split_from",
+    "data.drop_leaks",
 )
 
 
@@ -42,15 +43,13 @@ def evaluate(
         torch.set_num_threads(settings.trainer.threads)
     model = Model(run, settings, accelerator, batch_size)
     if dataset := find_own(run, stored, settings.data):
-        counts = result.counts
+        counts = dataset.counts
+        counts["train"] = result.counts["train"]
         stderr.print("The run's own data, split as in training.")
-        if "data.corrections" in overrides:
-            again = run.command("repeat", stored)
-            raise UserError(f"A run's own labels cannot change. Add data.corrections to: {again}")
     else:
-        data = settings.data
-        if "data.corrections" not in overrides:  # the run's own are for its own images
-            data = data.model_copy(update={"corrections": None})
+        # The run's own corrections and groups are for its own images.
+        own = {key: None for key in ("corrections", "group") if f"data.{key}" not in overrides}
+        data = settings.data.model_copy(update=own)
         dataset = load_for_scoring(data, model.size, model.task)
         counts = dataset.counts
         stderr.print("Other data than the run's own, scored whole.")
@@ -67,9 +66,10 @@ def evaluate(
         print(json.dumps(fields | {"skipped": [file.model_dump() for file in dataset.skipped]}))
         return
     for split, values in scores.items():
-        name = "Validation" if split == "val" else "Test"
-        how = ", out of fold" if split == "val" and dataset.out_of_fold else ""
-        console.print(f"{name} ({dataset.counts[split]:,} images{how}): {format_scores(values)}")
+        for line in score_lines(
+            split, values, dataset.counts[split], result.metric, dataset.out_of_fold
+        ):
+            console.print(line)
     if not scores:
         console.print("It has no validation or test images. Add data=folder data.root=DIR.")
 

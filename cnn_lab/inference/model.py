@@ -18,7 +18,7 @@ from cnn_lab.data.images import Decoded, Source, decode_many
 from cnn_lab.data.scan import find_images
 from cnn_lab.fast.accelerate import accelerate
 from cnn_lab.inference.frozen import FrozenBlocks, head_logits
-from cnn_lab.inference.views import VIEWS, mean_over_views
+from cnn_lab.inference.views import VIEWS, View, mean_over_views
 from cnn_lab.network import Network
 from cnn_lab.runs import checkpoints
 from cnn_lab.runs.folder import RunFolder
@@ -26,9 +26,11 @@ from cnn_lab.runs.predictions import Predicted
 from cnn_lab.runs.result import Scores
 from cnn_lab.runs.split import SCORED, SplitName
 from cnn_lab.settings import Settings
+from cnn_lab.settings.training import TestViews
 from cnn_lab.system.errors import UserError
 from cnn_lab.system.hardware import choose_device, has_bf16
 from cnn_lab.task.losses import Loss
+from cnn_lab.task.summary import summarise
 
 BATCH_PIXELS = 2**18
 
@@ -68,7 +70,7 @@ class Model:
     ) -> None:
         result = run.result
         self.settings, self.size, self.task = settings, settings.model.size, result.task
-        self.classes = self.task.classes
+        self.classes, self._epochs = self.task.classes, result.epochs
         self.batch_size = batch_size or max(1, min(256, BATCH_PIXELS // self.size.pixels))
         weights = checkpoints.final_weights(run)
         with torch.random.fork_rng(devices=[]):
@@ -90,31 +92,47 @@ class Model:
         return torch.tensor(pixels, device=self.network.normalize.mean.device)
 
     @torch.no_grad()
-    def logits(self, pixels: np.ndarray) -> Tensor:
-        """For uint8 images (batch, height, width, 3), with the run's test-time augmentation."""
+    def logits(self, pixels: np.ndarray, tta: TestViews | None = None) -> Tensor:
+        """For uint8 images (batch, height, width, 3), by default with the run's own views."""
         trainer, frozen = self.settings.trainer, self._frozen
         rest = accelerate(self.network, trainer.fast_kernels, frozen.count if frozen else 0).forward
         forward = (lambda images: rest(frozen(images))) if frozen else rest
-        return mean_over_views(forward, self.tensor(pixels), trainer.tta).cpu()
+        return mean_over_views(forward, self.tensor(pixels), tta or trainer.tta).cpu()
 
     def score(self, dataset: Dataset, rows: np.ndarray, out_of_fold: bool = False) -> Scored:
         """With `out_of_fold`, a training image is scored by the head that never saw it."""
+        logits = self.logits_of(dataset, rows, out_of_fold, self.settings.trainer.tta)
+        return Scored(self._scores(dataset, rows, logits), logits)
+
+    def logits_of(
+        self, dataset: Dataset, rows: np.ndarray, out_of_fold: bool, tta: TestViews
+    ) -> Tensor:
         if self._frozen:
-            logits = self._cached_logits(self._frozen, dataset, rows, out_of_fold)
-        else:
-            batches = np.split(rows, range(self.batch_size, len(rows), self.batch_size))
-            logits = torch.cat([self.logits(dataset.pixels[batch]) for batch in batches])
-        return Scored(self.loss.score(logits, torch.from_numpy(dataset.labels[rows])), logits)
+            return self._cached_logits(self._frozen, dataset, rows, out_of_fold, VIEWS[tta])
+        batches = np.split(rows, range(self.batch_size, len(rows), self.batch_size))
+        return torch.cat([self.logits(dataset.pixels[batch], tta) for batch in batches])
 
     def evaluate(self, dataset: Dataset) -> dict[SplitName, Scored]:
         """Score the validation and test images, as far as there are any."""
-        return {
-            split: self.score(
-                dataset, dataset.rows_of(split), split == "val" and dataset.out_of_fold
-            )
-            for split in SCORED
-            if dataset.counts[split]
-        }
+        if self.folds and dataset.out_of_fold:
+            dataset = dataset.regrouped(self.folds.group_of)
+        scored = {}
+        for split in (split for split in SCORED if dataset.counts[split]):
+            rows, out_of_fold = dataset.rows_of(split), split == "val" and dataset.out_of_fold
+            scores, logits = scored[split] = self.score(dataset, rows, out_of_fold)
+            scores["chose_epoch"] = split == "val" and not out_of_fold and self._epochs > 1
+            if not (clean := ~dataset.leaked(split)).all():
+                rest = self._scores(dataset, rows[clean], logits[clean]) if clean.any() else {}
+                rest.pop("classes", None)
+                scores["without_leaks"] = {"images": int(clean.sum()), **rest}
+        return scored
+
+    def _scores(self, dataset: Dataset, rows: np.ndarray, logits: Tensor) -> Scores:
+        labels, groups = dataset.labels[rows], np.array(dataset.group_names(rows))
+        scores: Scores = self.loss.score(logits, torch.from_numpy(labels))
+        return scores | summarise(
+            self.task, logits.numpy(), labels, groups, scores[self.task.metric]
+        )
 
     def predicted(self, dataset: Dataset, scored: dict[SplitName, Scored]) -> Iterator[Predicted]:
         """The rows of `predictions.csv`."""
@@ -126,9 +144,13 @@ class Model:
                 yield Predicted(dataset.path(row), split, label, predicted, chance)
 
     def _cached_logits(
-        self, frozen: FrozenBlocks, dataset: Dataset, rows: np.ndarray, out_of_fold: bool
+        self,
+        frozen: FrozenBlocks,
+        dataset: Dataset,
+        rows: np.ndarray,
+        out_of_fold: bool,
+        views: list[View],
     ) -> Tensor:
-        views = VIEWS[self.settings.trainer.tta]
         table = frozen.table(dataset, rows, views)
         heads, head_of = [dict[str, Tensor]()], np.zeros(len(rows), int)
         if out_of_fold and self.folds:

@@ -1,9 +1,11 @@
 """Find a stored run's own data wherever it now lies, and tell it from other data."""
 
 from contextlib import suppress
+from dataclasses import replace
 
 import numpy as np
 
+from cnn_lab.data.cache import cached_files
 from cnn_lab.data.dataset import Dataset
 from cnn_lab.data.listing import Files, class_key
 from cnn_lab.data.prepare import load_stored
@@ -28,32 +30,42 @@ def find_own(run: RunFolder, stored: Settings, data: DataSettings) -> Dataset | 
     if relisted and not _labelled(recorded) <= _labelled(relisted.files):
         return None
     with suppress(UserError):
-        # Two sets often share names such as `cat/1.jpg`, so the names are not enough.
         dataset = load_own(run, stored, data)
-        if not recorded:
-            return dataset if result.fingerprint in (None, dataset.fingerprint) else None
-        if recorded[0].digest is None:
+        # Two sets often share names such as `cat/1.jpg`, so the names are not enough.
+        if recorded and recorded[0].digest is None:
             return dataset if _is_in_digest_order(dataset, stored, data, recorded) else None
-        return (
-            dataset
-            if {row[:4] for row in dataset.split_rows()} <= {row[:4] for row in recorded}
-            else None
-        )
+        if not isinstance(source, Files) or _has_most(source, stored, data, _scored(recorded)):
+            return dataset
     return None
 
 
 def load_own(run: RunFolder, stored: Settings, data: DataSettings) -> Dataset:
+    """The images that the run scores, as they are now. Its notes say what has changed."""
     recorded, result = run.read_split(), run.result
     if recorded is None and isinstance(read_source(data, stored.model.size), Files):
         raise UserError(
             f"{run.split_file} is missing, so the run's validation images are unknown. "
             "Restore it, or score other data with data=folder data.root=DIR."
         )
-    # Training images are not scored, so one that has gone since is no obstacle.
-    scored = recorded and [row for row in recorded if row.split != "train" or row.fold is not None]
-    dataset = load_stored(run, data, stored.model.size, scored or recorded)
-    dataset.require_counts({split: result.counts[split] for split in SCORED})
-    return dataset
+    scored = recorded and _scored(recorded)
+    dataset = load_stored(run, data, stored.model.size, scored, follow_changes=True)
+    if recorded is None:
+        dataset.require_counts({split: result.counts[split] for split in SCORED})
+    trained = frozenset(row.group for row in recorded or [] if row.split == "train" and row.group)
+    return replace(dataset, trained_groups=trained, out_of_fold=result.out_of_fold)
+
+
+def _scored(recorded: list[SplitRow]) -> list[SplitRow]:
+    """Most runs do not score their training images, so those need not be there."""
+    return [row for row in recorded if row.split != "train" or row.fold is not None] or recorded
+
+
+def _has_most(source: Files, stored: Settings, data: DataSettings, rows: list[SplitRow]) -> bool:
+    *_, entries = cached_files(
+        source.root, [row.path for row in rows], stored.model.size, data.resize
+    )
+    same = sum(row.digest == entry.digest for row, entry in zip(rows, entries, strict=True))
+    return 2 * same > len(rows)
 
 
 def count_trained_on(run: RunFolder, stored: Settings, other: Dataset) -> int:
@@ -61,7 +73,9 @@ def count_trained_on(run: RunFolder, stored: Settings, other: Dataset) -> int:
     training = [row for row in run.read_split() or [] if row.split == "train"]
     if training and training[0].digest is None:
         with suppress(UserError):  # the images may have gone
-            training = load_dataset(stored.data, stored.model.size, training).split_rows()
+            training = load_dataset(
+                stored.data, stored.model.size, training, follow_changes=True
+            ).split_rows()
     seen = {row.digest for row in training}
     return sum(row.digest in seen for row in other.split_rows())
 
@@ -72,7 +86,7 @@ def _is_in_digest_order(
     """A `split.csv` without digests still lists each split's images in digest order."""
     dataset = scored
     with suppress(UserError):  # the training images are more evidence, if they are there
-        dataset = load_dataset(data, stored.model.size, recorded, scored.task)
+        dataset = load_dataset(data, stored.model.size, recorded, scored.task, follow_changes=True)
     assert dataset.digests is not None
     steps = np.concatenate([np.diff(dataset.digests[rows]) for rows in dataset.splits.values()])
     joins = 2 if stored.data.folds else 0  # both sides of a fold draw on two such lists

@@ -4,8 +4,9 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from cnn_lab.data.copies import Copies, Neighbours
+from cnn_lab.data.copies import Copies
 from cnn_lab.data.dataset import Dataset
+from cnn_lab.data.neighbours import Neighbours
 from cnn_lab.runs.predictions import Problem, Suspect
 
 OUTLIER_NEIGHBOURS = 5

@@ -10,15 +10,13 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from cnn_lab.data.dataset import Dataset
-from cnn_lab.runs.folder import RunFolder
+from cnn_lab.network.pretrained import Pretrained
 from cnn_lab.runs.measurements import BlockMeasurement, Measurement
 from cnn_lab.runs.result import Finding, Health
 from cnn_lab.runs.split import SplitName
 from cnn_lab.settings import Settings
-from cnn_lab.settings.blocks import Layer, Pretrained
+from cnn_lab.settings.blocks import Layer
 from cnn_lab.settings.model import walk
-from cnn_lab.settings.overrides import data_words
-from cnn_lab.system.text import command, shown
 
 STEPS_TO_JUDGE = 100  # after warm-up, for a fault with a visible cause
 STEPS_TO_LEARN = 400  # after warm-up, for a run that merely has not started learning
@@ -30,7 +28,8 @@ WEIGHT_SHRINKAGE_WHEN_STUCK = 0.3
 TINY_WEIGHTS = 1e-4
 TINY_GRADIENTS = 1e-7
 OVERFIT_GAP = 15  # points of accuracy, beyond chance
-ENOUGH = 90  # percent; frozen features reach it on most sets of photos
+HIGH_RATE = 5  # times the usual one
+GOOD_SCORE = 90  # percent
 OVERFIT_RISE = 1.2  # of the validation loss over its lowest
 
 
@@ -42,7 +41,7 @@ class Evidence:
     counts: dict[SplitName, int]
     rows: list[dict[str, float]]
     measurements: list[Measurement]
-    run: RunFolder
+    backbone: Pretrained | None = None
 
     @property
     def step(self) -> int:
@@ -95,6 +94,11 @@ class Evidence:
         return self.step >= steps + self.settings.schedule.warmup_steps
 
     @property
+    def is_early(self) -> bool:
+        """Whether a sound run may still be no better than a constant answer."""
+        return not self.has_had(1 if self.epoch >= EPOCHS_TO_WARN else STEPS_TO_JUDGE)
+
+    @property
     def layers(self) -> dict[str, Layer]:
         return {b.name: b for b in walk(self.settings.model.blocks) if isinstance(b, Layer)}
 
@@ -104,28 +108,30 @@ class Evidence:
 
 
 def baselines(dataset: Dataset) -> dict[str, float]:
-    task = dataset.task
-    splits: list[SplitName] = ["train", "val"] if task.counts_accuracy else ["val"]
-    return {
-        f"{split}/{task.metric}": task.baseline(dataset.labels[dataset.rows_of(split)])
-        for split in splits
-        if dataset.counts[split]
-    }
+    """The run's metric comes last."""
+    task, found = dataset.task, {}
+    if task.counts_accuracy:
+        found["train/accuracy"] = task.baselines(dataset.labels[dataset.splits["train"]])[
+            "accuracy"
+        ]
+    if dataset.counts["val"]:
+        each = task.baselines(dataset.labels[dataset.rows_of("val")])
+        found |= {f"val/{name}": each[name] for name in (task.metrics[0], task.metric)}
+    return found
 
 
 def diagnose(evidence: Evidence, diverged: bool) -> Health:
     if diverged:
-        return Health(verdict="broken", findings=[_diverged(evidence)])
+        return Health.of([_diverged(evidence)])
     findings = []
     if evidence.measurements and evidence.measurements[-1].step:
         # Each of these causes the next, so only the first that is found is worth reading.
         for rule in (_vanishing_weights, _dead_units, _vanishing_gradients):
             if findings := list(rule(evidence)):
                 break
+        findings = [*_rate_too_high(evidence), *findings]
         findings += [*_not_learning(evidence, findings), *_overfitting(evidence)]
-        findings += _weak_features(evidence)
-    verdict = "broken" if any(f.serious for f in findings) else "warning" if findings else "healthy"
-    return Health(verdict=verdict, findings=findings)
+    return Health.of(findings)
 
 
 def _written(name: str) -> str:
@@ -233,22 +239,52 @@ def _vanishing_gradients(evidence: Evidence) -> Iterator[Finding]:
     )
 
 
-def _not_learning(evidence: Evidence, causes: list[Finding]) -> Iterator[Finding]:
-    serious = evidence.has_had(STEPS_TO_JUDGE if causes else STEPS_TO_LEARN)
-    early = not evidence.has_had(1 if evidence.epoch >= EPOCHS_TO_WARN else STEPS_TO_JUDGE)
-    if early or not evidence.stuck:
-        return
-    column, score = list(evidence.scores.items())[-1]
+def _rate_too_high(evidence: Evidence) -> Iterator[Finding]:
+    optimizer, backbone = evidence.settings.optimizer, evidence.backbone
+    failing = evidence.stuck and not evidence.is_early
+    if backbone and backbone.lr_scale and optimizer.type in ("adam", "adamw"):
+        rate, usual = optimizer.lr * backbone.lr_scale, backbone.usual_rate
+        # A backbone that has forgotten what it knew may still do better than chance.
+        poor = all(score < GOOD_SCORE for key, score in evidence.scores.items() if "val" in key)
+        if rate > HIGH_RATE * usual and (failing or poor):
+            yield Finding(
+                kind="rate_too_high",
+                block=backbone.name,
+                evidence=f"It learns at a rate of {rate:.2g}, which erases what it knew. "
+                f"About {usual:.1g} suits this kind of backbone.",
+                fix=_edit([backbone.name], f"lr_scale={usual / optimizer.lr:.2g}"),
+                serious=_is_serious(evidence),
+            )
+    elif failing and optimizer.lr > 2 * HIGH_RATE * evidence.usual_rate:
+        yield Finding(
+            kind="rate_too_high",
+            block=None,
+            evidence=f"The run does not learn at a rate of {optimizer.lr:g}. "
+            f"About {evidence.usual_rate:g} is usual for {optimizer.type}.",
+            fix=_lower_rate(evidence),
+            serious=_is_serious(evidence),
+        )
+
+
+def to_start_learning(evidence: Evidence) -> str:
+    """The override for a run that is stuck with no visible cause."""
     usual, rate = evidence.usual_rate, evidence.settings.optimizer.lr
-    fix = _lower_rate(evidence) if usual / 3 < rate < 3 * usual else f"optimizer.lr={usual:g}"
-    if not serious and usual / 10 < rate < 10 * usual:  # it may only need more time
-        fix = f"trainer.max_steps={STEPS_TO_LEARN + evidence.settings.schedule.warmup_steps}"
+    if not evidence.has_had(STEPS_TO_LEARN) and usual / 10 < rate < 10 * usual:
+        return f"trainer.max_steps={STEPS_TO_LEARN + evidence.settings.schedule.warmup_steps}"
+    return _lower_rate(evidence) if usual / 3 < rate < 3 * usual else f"optimizer.lr={usual:g}"
+
+
+def _not_learning(evidence: Evidence, causes: list[Finding]) -> Iterator[Finding]:
+    if evidence.is_early or not evidence.stuck:
+        return
+    serious = evidence.has_had(STEPS_TO_JUDGE if causes else STEPS_TO_LEARN)
+    column, score = list(evidence.scores.items())[-1]
     yield Finding(
         kind="not_learning",
         block=None,
         evidence=f"{column} is {score:.1f}% after {evidence.step} steps; a constant answer gets "
         f"{evidence.baselines[column]:.1f}%.",
-        fix=causes[0].fix if causes else fix,
+        fix=causes[0].fix if causes else to_start_learning(evidence),
         serious=serious,
     )
 
@@ -284,29 +320,3 @@ def _harder_examples(settings: Settings) -> str:
     # Strong crops leave too little of a small image.
     gentle = min(settings.model.size) <= 32 and not settings.augment.shift
     return "augment=flip_shift" if gentle else "augment=strong"
-
-
-def _weak_features(evidence: Evidence) -> Iterator[Finding]:
-    settings, backbone = evidence.settings, evidence.settings.model.blocks[0]
-    scores = [(key, score) for key, score in evidence.scores.items() if key.startswith("val/")]
-    if not (scores and settings.data.cross_validation and isinstance(backbone, Pretrained)):
-        return
-    (column, score), *_ = scores
-    chance = 2 * math.sqrt(ENOUGH * (100 - ENOUGH) / evidence.counts["val"])
-    if score + chance >= ENOUGH:
-        return
-    words = ["experiment=finetune", *data_words(settings.data)]
-    words += [f"model.init_from={shown(evidence.run.path)}"]
-    words += [f"model.blocks.backbone.model={backbone.model}"]
-    words += [f"model.image_size={settings.model.image_size}"]
-    words += [] if settings.loss.picks_one_class else ["loss=sigmoid"]
-    # Scans and drawings often have a left and a right.
-    words += ["augment=shift", "trainer.tta=none"]
-    yield Finding(
-        kind="weak_features",
-        block=backbone.name,
-        evidence=f"Frozen features are not enough here: {column} is {score:.1f}%. That is usual "
-        "for scans, textures and drawings. Check audit.csv for wrong labels, and then fine-tune.",
-        fix=command("cnn-lab", *words),
-        serious=False,
-    )

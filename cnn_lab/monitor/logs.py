@@ -113,7 +113,7 @@ class Logs:
             f"final/{split}_{name}": value
             for split, each in final.items()
             for name, value in each.items()
-            if value is not None
+            if isinstance(value, float)
         }
         for summary in summaries.hyper_parameters(settings, scores):
             self._event(summary=summary)

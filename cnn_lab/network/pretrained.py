@@ -15,6 +15,7 @@ from cnn_lab.system.errors import suggest
 WEIGHTS_FILE = "model.safetensors"
 # Batch norm makes a network forgive large steps. A transformer forgets what it knew.
 LR_SCALE_WITH_BATCH_NORM, LR_SCALE_WITHOUT = 0.15, 0.003
+FINETUNE_RATE = 0.007  # Adam's, which those scales suit
 
 
 class _NoRandomWeights(TorchFunctionMode):
@@ -38,9 +39,11 @@ class Pretrained(Foreign):
         self.settings = settings
         with _NoRandomWeights():
             backbone = self._create(pretrained=False)  # stored runs open without the hub
+        normed = any(isinstance(module, nn.BatchNorm2d) for module in backbone.modules())
+        scale = LR_SCALE_WITH_BATCH_NORM if normed else LR_SCALE_WITHOUT
+        self.usual_rate = scale * FINETUNE_RATE
         if settings.lr_scale == "auto":
-            normed = any(isinstance(module, nn.BatchNorm2d) for module in backbone.modules())
-            self.lr_scale = LR_SCALE_WITH_BATCH_NORM if normed else LR_SCALE_WITHOUT
+            self.lr_scale = scale
         self.published = backbone.pretrained_cfg
         for key in ("mean", "std"):
             self.register_buffer(key, torch.tensor(self.published[key]).view(3, 1, 1))

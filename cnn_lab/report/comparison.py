@@ -12,7 +12,6 @@ from cnn_lab.report.pages import render
 from cnn_lab.report.ranking import REPEATS, Leaderboard, Row, differences, shown_value
 from cnn_lab.runs.folder import RunFolder
 from cnn_lab.system.storage import write_text
-from cnn_lab.system.text import command
 from cnn_lab.task.metrics import METRICS
 
 MOST_COLUMNS = 6  # of swept keys in the leaderboard
@@ -51,7 +50,7 @@ def write_comparison(path: Path, board: Leaderboard) -> None:
         runs=len(runs),
         finished=sum(m.status == "finished" for row in board.rows for m in row.members),
         best=best,
-        repeat=best and command("cnn-lab", "repeat", best.row.members[0].run.path),
+        repeat=best and best.row.repeat_command,
         detailed=detailed,
         coloured=[entry for entry in detailed if entry.colour != FAINT],
         differences=_differences(detailed),

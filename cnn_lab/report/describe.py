@@ -6,9 +6,10 @@ from cnn_lab.data.dataset import Dataset
 from cnn_lab.network import Network
 from cnn_lab.runs.folder import RunFolder
 from cnn_lab.runs.result import Result
+from cnn_lab.runs.split import SCORED
 from cnn_lab.settings import Settings
 from cnn_lab.system.console import console, print_table
-from cnn_lab.system.text import command, counted, format_scores, shown, some
+from cnn_lab.system.text import command, counted, score_lines, shown, some
 
 MOST_SKIPPED_SHOWN = 20
 
@@ -33,12 +34,12 @@ def outcome_lines(result: Result) -> Iterator[Line]:
     ending = f"{result.status.capitalize()} after {counted(result.steps, 'step')}"
     speed = f"{result.seconds:.0f} s ({result.images_per_second:,.0f} images/s)"
     yield f"{ending}, {speed}.{best}{reason}", "bold"
-    validation = "Validation"
-    if result.out_of_fold:
-        validation += f", out of fold on all {result.counts['val']:,} images"
-    for name, scores in ((validation, result.val), ("Test", result.test)):
+    for split, scores in zip(SCORED, (result.val, result.test), strict=True):
         if scores:
-            yield f"{name}: {format_scores(scores)}", "bold"
+            first, *rest = score_lines(
+                split, scores, result.counts[split], result.metric, result.out_of_fold
+            )
+            yield from [(first, "bold"), *((line, None) for line in rest)]
     yield f"Health: {result.health.verdict}", None
     yield from ((f"  {finding.sentence}", None) for finding in result.health.findings)
 

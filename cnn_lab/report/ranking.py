@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from cnn_lab.runs.folder import RunFolder
-from cnn_lab.runs.result import Result
+from cnn_lab.runs.result import Result, Scores
 from cnn_lab.runs.sweep import SweepFolder
 from cnn_lab.settings import Settings
 from cnn_lab.settings.overrides import differing
@@ -44,15 +44,42 @@ class Row:
         return [member.result for member in self.members if member.result]
 
     @property
-    def scores(self) -> list[float]:
-        """The validation metric of the finished runs. One seed run twice is no new evidence."""
-        by_repeat = {
-            (member.settings.seed, member.settings.data.fold): result.val[result.metric]
+    def validations(self) -> dict[tuple[int, int], Scores]:
+        """Of the finished runs, by seed and fold. One seed run twice is no new evidence."""
+        return {
+            (member.settings.seed, member.settings.data.fold): result.val
             for member in self.members
             if member.settings and (result := member.result) and result.status == "finished"
             if result.val
         }
-        return [score for score in by_repeat.values() if score is not None]
+
+    @property
+    def scores(self) -> list[float]:
+        return self._each(self.metric)
+
+    @property
+    def margin(self) -> float | None:
+        """Of the mean. More folds score more images, and more seeds do not."""
+        margins, folds = self._each("margin"), {fold for _, fold in self.validations}
+        return statistics.mean(margins) / math.sqrt(len(folds)) if margins else None
+
+    @property
+    def baseline(self) -> float | None:
+        return statistics.mean(baselines) if (baselines := self._each("baseline")) else None
+
+    @property
+    def repeat_command(self) -> str:
+        """After cross-validation, it trains on the images of all the folds."""
+        run, settings = self.members[0].run, self.members[0].settings
+        words = [run.command("repeat", settings)]
+        if settings and settings.data.folds:
+            words += ["data.folds=null", "data.fold=0", "data.val_fraction=0"]
+            words += ["trainer.patience=null"] if settings.trainer.patience else []
+        return " ".join(words)
+
+    def _each(self, key: str | None) -> list[float]:
+        values = (scores.get(key or "") for scores in self.validations.values())
+        return [value for value in values if value is not None]
 
     @property
     def lost_a_run(self) -> bool:
@@ -68,7 +95,9 @@ class Row:
 
     @property
     def metric(self) -> str | None:
-        return self.results[0].metric if self.results else None
+        return next(
+            (result.metric for result in self.results if result.val or result.classes), None
+        )
 
     @property
     def status(self) -> str:
@@ -94,7 +123,17 @@ class Leaderboard:
         """The header and the rows; None stands for an empty cell."""
         metrics = sorted({row.metric for row in self.rows if row.metric}) or ["accuracy"]
         scores = [f"val_{metric}_{part}" for metric in metrics for part in ("mean", "std")]
-        header = ["rank", *self.keys, "runs", *scores, "status", "health", "folders"]
+        header = [
+            "rank",
+            *self.keys,
+            "runs",
+            *scores,
+            "val_margin",
+            "val_baseline",
+            "status",
+            "health",
+            "folders",
+        ]
         return header, [
             [
                 row.rank,
@@ -105,6 +144,7 @@ class Leaderboard:
                     for metric in metrics
                     for value in (row.mean, row.deviation)
                 ),
+                *(value and round(value, 4) for value in (row.margin, row.baseline)),
                 row.status,
                 row.verdict,
                 " ".join(member.run.path.name for member in row.members),
@@ -140,10 +180,10 @@ def rank(jobs: Sequence[tuple[RunFolder, dict[str, Any]]]) -> Leaderboard:
             member
         )
 
-    contests: dict[str, list[Row]] = defaultdict(list)
+    contests: dict[object, list[Row]] = defaultdict(list)
     for row in rows.values():
         if row.scores and (settings := row.members[0].settings):
-            contests[settings.data.selection].append(row)
+            contests[settings.data.selection, row.metric].append(row)
     notes = []
     for contest in contests.values():
         # A setting that fails on some seeds must not win on the strength of the others.
@@ -155,8 +195,11 @@ def rank(jobs: Sequence[tuple[RunFolder, dict[str, Any]]]) -> Leaderboard:
             notes.append(_margin(*contest[:2]))
     if len(contests) > 1:
         notes.append(
-            "Settings scored on different validation images are not ranked against each other."
+            "Settings scored on different validation images, or by different metrics, are not "
+            "ranked against each other."
         )
+    if any(len(contest) > 1 for contest in contests.values()):
+        notes.append("These scores also chose the best setting, so expect a little less of it.")
     unscored = [row for row in rows.values() if not row.scores]
     if any(row.status == "finished" for row in unscored):
         notes.append("Settings with no validation data are not ranked.")
@@ -176,6 +219,8 @@ def _margin(first: Row, second: Row) -> str:
     counts = [len(first.scores), len(second.scores)]
     lead = f"The leader's margin is {margin:.2f} points"
     if (freedom := sum(counts) - 2) == 0:
+        if margin > (noise := math.hypot(first.margin or math.inf, second.margin or math.inf)):
+            return f"{lead}: more than the scores' own margins explain (±{noise:.2f} at 95%)."
         return f"{lead}; with one run each, it may be noise between seeds. Add seed=0,1,2 to tell."
     squares = sum((len(row.scores) - 1) * (row.deviation or 0) ** 2 for row in (first, second))
     noise = _critical_t(freedom) * math.sqrt(squares / freedom * sum(1 / count for count in counts))

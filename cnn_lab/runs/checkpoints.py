@@ -47,6 +47,8 @@ class Folds(NamedTuple):
 
     fold_of: dict[int, int]
     """By an image's key, the fold in which it was held out."""
+    group_of: dict[int, str]
+    """By an image's key, its group, where the features showed it to be a copy."""
     heads: list[dict[str, Tensor]]
     """For each fold, the weights of the blocks that learnt without it."""
     suspects: list[Suspect]
@@ -59,7 +61,8 @@ def save_folds(path: Path, folds: Folds) -> None:
 
 def read_folds(run: RunFolder) -> Folds:
     stored = read(run.folds_checkpoint)
-    return Folds(stored["fold_of"], stored["heads"], list(map(Suspect._make, stored["suspects"])))
+    stored["suspects"] = list(map(Suspect._make, stored["suspects"]))
+    return Folds(**stored)
 
 
 def save(

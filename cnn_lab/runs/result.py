@@ -1,6 +1,6 @@
 """`result.json`: how a run went."""
 
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 from pydantic import BaseModel, Field
 
@@ -13,8 +13,11 @@ FORMAT = 1
 
 Status = Literal["running", "finished", "interrupted", "diverged", "pruned", "failed"]
 Verdict = Literal["healthy", "warning", "broken"]
-Scores = dict[str, float | None]
-"""`loss`, and the task's metrics in percent. None stands for a value that is not finite."""
+Scores = dict[str, Any]
+"""`loss`, which is None if it is not finite, and the task's metrics in percent.
+
+Final scores add `margin`, `baseline`, `classes`, `chose_epoch` and maybe `without_leaks`.
+"""
 
 
 class Skipped(BaseModel):
@@ -31,22 +34,36 @@ class Finding(BaseModel):
         "not_learning",
         "overfitting",
         "weak_features",
+        "class_ignored",
+        "leak",
+        "flat_input",
+        "harmful_augmentation",
+        "rate_too_high",
     ]
     block: str | None
     evidence: str
     fix: str
     """Overrides to try, as typed on the command line."""
     serious: bool
+    command: str = ""
+    """The whole command that tries them."""
 
     @property
     def sentence(self) -> str:
         where = f" in {self.block}" if self.block else ""
-        return f"{self.kind}{where}: {self.evidence} Try: {self.fix}"
+        return f"{self.kind}{where}: {self.evidence} Try: {self.command or self.fix}"
 
 
 class Health(BaseModel):
     verdict: Verdict = "healthy"
     findings: list[Finding] = Field(default_factory=list)
+
+    @classmethod
+    def of(cls, findings: list[Finding]) -> "Health":
+        serious = any(finding.serious for finding in findings)
+        return cls(
+            verdict="broken" if serious else "warning" if findings else "healthy", findings=findings
+        )
 
 
 class Environment(BaseModel):
@@ -108,4 +125,4 @@ class Result(BaseModel):
     def task(self) -> "Task":
         from cnn_lab.task import make_task  # ranking runs does not wait for NumPy
 
-        return make_task(self.classes, self.multi_label)
+        return make_task(self.classes, self.multi_label, self.metric)

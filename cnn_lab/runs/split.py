@@ -19,8 +19,15 @@ class SplitRow(NamedTuple):
     split: SplitName
     digest: int | None = None
     """Names the image's content. It is None for a file not yet opened, and in older runs."""
+    group: str | None = None
+    """Images of one group stay on one side. Copies are named by the digest of one of them."""
     fold: int | None = None
     """After cross-validation, the fold in which a training image was held out."""
+
+
+def digest_text(digest: int) -> str:
+    # With its prefix a digest stays text in a spreadsheet, which would round a number.
+    return f"{digest:#018x}"
 
 
 def read_split(path: Path) -> list[SplitRow]:
@@ -31,6 +38,7 @@ def read_split(path: Path) -> list[SplitRow]:
                 split_labels(from_cell(row["label"])),
                 row["split"],  # type: ignore[arg-type]
                 int(row["digest"], 16) if row.get("digest") else None,
+                from_cell(row.get("group") or "") or None,
                 int(row["fold"]) if row.get("fold") else None,
             )
             for row in csv.DictReader(file)
@@ -38,11 +46,10 @@ def read_split(path: Path) -> list[SplitRow]:
 
 
 def write_split(path: Path, rows: list[SplitRow]) -> None:
-    lines: list[list[object]] = [["path", "label", "split", "digest", "fold"]]
+    lines: list[list[object]] = [["path", "label", "split", "digest", "group", "fold"]]
     for row in rows:
-        # With its prefix a digest stays text in a spreadsheet, which would round a number.
-        digest = row.digest and f"{row.digest:#018x}"
-        lines.append([row.path, join_labels(row.labels), row.split, digest, row.fold])
+        digest = row.digest and digest_text(row.digest)
+        lines.append([row.path, join_labels(row.labels), row.split, digest, row.group, row.fold])
     write_csv(path, lines)
 
 

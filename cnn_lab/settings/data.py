@@ -27,6 +27,10 @@ class DataSettings(Section):
     """Cut the training data into this many parts and hold one out, in place of `val_fraction`."""
     fold: Index = 0
     """The part that is held out, from 0."""
+    group: Annotated[str, Field(min_length=1)] | None = None
+    """What stays on one side: a column, `folder`, a regular expression or `none`."""
+    drop_leaks: bool = False
+    """Leave out training images whose copies or group are in your own validation or test split."""
     split_from: AbsolutePath | None = None
     """A run whose split to keep. `model.init_from` implies it."""
     cross_validation: Annotated[int, Field(ge=2, le=100)] | None = None

@@ -40,6 +40,10 @@ def parse(words: Sequence[str], sweep: bool = False) -> Overrides:
         key = key.lstrip("+")
         if key in PATH_KEYS + FOLDER_KEYS or re.fullmatch(r"model\.blocks\.[^.]+\.weights", key):
             value = _parse_path(text, sweep and key not in FOLDER_KEYS)
+        elif key == "data.group" and not re.fullmatch(r"[\w,]*", text):
+            value = _parse_path(
+                text, sweep=False
+            )  # Hydra's grammar rejects regular expressions too
         else:
             value = text if is_hydra_key(key) else parse_value(word, text)
         if isinstance(value, Axis) and not sweep:
@@ -93,13 +97,14 @@ def data_words(data: DataSettings) -> list[str]:
     own = data.model_dump(
         mode="json", exclude_defaults=True, exclude=set(DataSettings.model_fields)
     )
-    own |= data.model_dump(mode="json", exclude_defaults=True, include={"corrections", "resize"})
+    own |= data.model_dump(
+        mode="json", exclude_defaults=True, include={"corrections", "resize", "group", "drop_leaks"}
+    )
     words = [f"data={data.type}"]
     for name, value in own.items():
         key = f"data.{name}"
-        words.append(
-            f"{key}={value if key in PATH_KEYS else json.dumps(value, ensure_ascii=False)}"
-        )
+        as_typed = key in (*PATH_KEYS, "data.group")
+        words.append(f"{key}={value if as_typed else json.dumps(value, ensure_ascii=False)}")
     return words
 
 

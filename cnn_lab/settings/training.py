@@ -134,6 +134,8 @@ class TrainerSettings(Section):
     """Training ends at the first limit; with neither set, after 10 epochs (1 for `lbfgs`)."""
     max_steps: Count | None = None
     """A step is one update of the weights."""
+    metric: Literal["auto", "accuracy", "balanced_accuracy", "f1", "map"] = "auto"
+    """Picks the best epoch and ranks runs; [Scores](scores.md#the-metric) says what `auto` is."""
     patience: Count | None = None
     """Stop after this many epochs without a better validation score."""
     precision: Literal["auto", "fp32", "bf16"] = "auto"

@@ -20,7 +20,7 @@ from cnn_lab.system.errors import UserError
 from cnn_lab.system.process import importing_torch
 from cnn_lab.system.ranks import is_writer, launched
 from cnn_lab.system.signals import Interrupted
-from cnn_lab.system.text import command, shown
+from cnn_lab.system.text import shown
 
 REQUEUES = 20  # of a Slurm job that reaches its time limit
 
@@ -132,7 +132,11 @@ def _check(jobs: Sequence[Planned], launcher: Launcher, searching: bool) -> list
 
 def _print(board: Leaderboard) -> None:
     header, rows = board.cells()
-    short = ["±" if name.endswith("_std") else name.removesuffix("_mean") for name in header]
+    brief = {"val_margin": "±", "val_baseline": "baseline"}
+    short = [
+        "std" if name.endswith("_std") else brief.get(name, name.removesuffix("_mean"))
+        for name in header
+    ]
     for row in rows:
         for place, (name, cell) in enumerate(zip(header, row, strict=True)):
             is_score = name.startswith("val_") and cell is not None
@@ -166,8 +170,7 @@ def _finish(sweep: SweepFolder, launcher: Launcher, trust_code: bool) -> bool:
     except Exception as error:  # a page is never worth a sweep
         console.print(f"The report could not be drawn: {error!r}", style="yellow")
     if board.rows and board.rows[0].rank:
-        best = board.rows[0].members[0].run.path
-        console.print(f"Train the best setting again with: {command('cnn-lab', 'repeat', best)}")
+        console.print(f"Train the best setting again with: {board.rows[0].repeat_command}")
     console.print(f"Sweep folder: {shown(sweep.path)} (leaderboard.csv, report.html)")
     statuses = [member.status for row in board.rows for member in row.members]
     if bad := sum(status not in ("finished", "pruned") for status in statuses):

@@ -3,8 +3,9 @@
 import os
 import shlex
 import subprocess
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
+from typing import Any
 
 
 def shown(path: Path) -> str:
@@ -30,12 +31,28 @@ def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
-def format_scores(scores: Mapping[str, float | None]) -> str:
-    return ", ".join(
-        f"{name} not finite"
-        if value is None
-        else f"loss {value:.3f}"
-        if name == "loss"
-        else f"{name} {value:.2f}%"
-        for name, value in scores.items()
-    )
+def format_scores(scores: Mapping[str, Any], metric: str | None = None) -> str:
+    """The loss and the metrics. Given the run's `metric`, also its margin and its baseline."""
+    parts = []
+    for name, value in scores.items():
+        if name == "loss":
+            parts.append("loss not finite" if value is None else f"loss {value:.3f}")
+        elif isinstance(value, float) and name not in ("margin", "baseline"):
+            parts.append(f"{name} {value:.2f}%")
+            if name == metric and "margin" in scores:
+                parts[-1] += f" ± {scores['margin']:.1f} (baseline {scores['baseline']:.1f}%)"
+    return ", ".join(parts)
+
+
+def score_lines(
+    split: str, scores: Mapping[str, Any], images: int, metric: str, out_of_fold: bool
+) -> Iterator[str]:
+    """A split's final scores, and what a reader should know about them."""
+    name = "Validation" if split == "val" else "Test"
+    how = ", each out of fold" if split == "val" and out_of_fold else ""
+    yield f"{name} ({counted(images, 'image')}{how}): {format_scores(scores, metric)}"
+    if clean := scores.get("without_leaks"):
+        score = format_scores(clean, metric) or "none is left"
+        yield f"  Without the {images - clean['images']:,} that leak from training: {score}"
+    if scores.get("chose_epoch"):
+        yield "  These images also chose the best epoch, so expect a little less on new ones."

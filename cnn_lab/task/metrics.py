@@ -27,10 +27,17 @@ class Metric(NamedTuple):
     short: str
     """Its name where there is little room."""
     measure: Callable[[Answers], float]
+    mean_of: str | None = None
+    """Where it is a mean over the classes, the figure of each class that it averages."""
 
 
 def accuracy(answers: Answers) -> float:
     return 100 * int(answers.tally.found.sum()) / len(answers.labels)
+
+
+def balanced_accuracy(answers: Answers) -> float:
+    labelled, _, found = answers.tally
+    return _mean_over_classes(found / labelled.clip(min=1), answers)
 
 
 def f1(answers: Answers) -> float:
@@ -61,6 +68,9 @@ def _mean_over_classes(values: np.ndarray, answers: Answers) -> float:
 
 METRICS = {
     "accuracy": Metric("accuracy", "accuracy", accuracy),
-    "f1": Metric("F1", "F1", f1),
-    "map": Metric("mean average precision", "mAP", mean_average_precision),
+    "balanced_accuracy": Metric(
+        "balanced accuracy", "balanced accuracy", balanced_accuracy, "recall"
+    ),
+    "f1": Metric("F1", "F1", f1, "f1"),
+    "map": Metric("mean average precision", "mAP", mean_average_precision, "average_precision"),
 }

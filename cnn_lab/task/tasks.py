@@ -2,8 +2,8 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any, ClassVar
+from dataclasses import dataclass, replace
+from typing import Any, ClassVar, Self
 
 import numpy as np
 
@@ -11,20 +11,34 @@ from cnn_lab.settings.training import AnyLoss, AutoLoss, SoftmaxLoss, WeightedLo
 from cnn_lab.system.errors import UserError
 from cnn_lab.task.metrics import METRICS, Answers, Tally, average_precisions
 
+UNEVEN = 10  # the largest class over the smallest, from which accuracy hides the rare ones
+
 
 @dataclass(frozen=True)
 class Task(ABC):
     classes: list[str]
+    metric: str
+    """The one of `metrics` that picks the best epoch and ranks runs."""
 
     multi_label: ClassVar[bool]
     metrics: ClassVar[tuple[str, ...]]
-    """What is scored. The first picks the best epoch."""
+    """What is scored. The first is the usual `metric`."""
     counts_accuracy: ClassVar[bool]
     """Whether accuracy is also counted on the training batches."""
 
-    @property
-    def metric(self) -> str:
-        return self.metrics[0]
+    def ranked_by(self, metric: str, counts: np.ndarray) -> Self:
+        """With `trainer.metric`, for data that has `counts` images in each class."""
+        if metric == "auto":
+            uneven = counts.max() >= UNEVEN * counts[counts > 0].min(initial=counts.max())
+            balanced = uneven and "balanced_accuracy" in self.metrics
+            metric = "balanced_accuracy" if balanced else self.metrics[0]
+        if metric not in self.metrics:
+            kind = "multi-label" if self.multi_label else "single-label"
+            raise UserError(
+                f"trainer.metric={metric} does not suit {kind} data. "
+                f"Choose from: {', '.join(self.metrics)}."
+            )
+        return replace(self, metric=metric)
 
     @abstractmethod
     def encode(self, indices: Sequence[Sequence[int]]) -> np.ndarray:
@@ -43,8 +57,8 @@ class Task(ABC):
         """For each image, the number of the group whose share a split must keep."""
 
     @abstractmethod
-    def baseline(self, labels: np.ndarray) -> float:
-        """The best that a constant answer scores in `metric`, in percent."""
+    def constant_answer(self, labels: np.ndarray) -> np.ndarray:
+        """The logits that score best if every image is given them."""
 
     @abstractmethod
     def check_loss(self, loss: AnyLoss) -> None:
@@ -83,6 +97,15 @@ class Task(ABC):
         """Each class's average precision, where the task is scored by it."""
         return None
 
+    def baselines(self, labels: np.ndarray) -> dict[str, float]:
+        """What the best constant answer scores in each metric."""
+        answer = self.constant_answer(labels)[None]
+        given = self.counts(self.decide(answer)) * len(labels)
+        labelled = self.counts(labels)
+        logits = np.broadcast_to(answer, (len(labels), len(self.classes)))
+        answers = Answers(logits, labels, Tally(labelled, given, labelled * (given > 0)))
+        return {name: METRICS[name].measure(answers) for name in self.metrics}
+
     def score(self, logits: np.ndarray, labels: np.ndarray) -> dict[str, float]:
         """Each metric, in percent."""
         logits = np.nan_to_num(logits)
@@ -92,7 +115,7 @@ class Task(ABC):
 
 class SingleLabel(Task):
     multi_label = False
-    metrics = ("accuracy",)
+    metrics = ("accuracy", "balanced_accuracy", "f1")
     counts_accuracy = True
 
     def encode(self, indices: Sequence[Sequence[int]]) -> np.ndarray:
@@ -112,8 +135,8 @@ class SingleLabel(Task):
     def strata(self, labels: np.ndarray) -> np.ndarray:
         return labels
 
-    def baseline(self, labels: np.ndarray) -> float:
-        return 100 * int(self.counts(labels).max()) / len(labels)
+    def constant_answer(self, labels: np.ndarray) -> np.ndarray:
+        return self.counts(labels)
 
     def check_loss(self, loss: AnyLoss) -> None:
         """Every loss can."""
@@ -175,8 +198,8 @@ class MultiLabel(Task):
         np.minimum.at(strata, images, places[classes])
         return strata
 
-    def baseline(self, labels: np.ndarray) -> float:
-        return self.score(np.zeros(labels.shape, np.float32), labels)[self.metric]
+    def constant_answer(self, labels: np.ndarray) -> np.ndarray:
+        return np.ones(len(self.classes))
 
     def check_loss(self, loss: AnyLoss) -> None:
         if loss.picks_one_class:
@@ -219,5 +242,6 @@ class MultiLabel(Task):
         return average_precisions(logits, labels)
 
 
-def make_task(classes: Sequence[str], multi_label: bool) -> Task:
-    return (MultiLabel if multi_label else SingleLabel)(list(classes))
+def make_task(classes: Sequence[str], multi_label: bool, metric: str | None = None) -> Task:
+    kind = MultiLabel if multi_label else SingleLabel
+    return kind(list(classes), metric or kind.metrics[0])

@@ -11,7 +11,9 @@ from torch import Tensor
 from cnn_lab.data import copies
 from cnn_lab.data.batches import ImageData, Length
 from cnn_lab.data.features import FeatureTable
-from cnn_lab.data.split import into_folds
+from cnn_lab.data.groups import joined
+from cnn_lab.data.lots import into_folds
+from cnn_lab.data.neighbours import nearest
 from cnn_lab.inference.frozen import head_logits
 from cnn_lab.monitor.audit import audit
 from cnn_lab.runs.checkpoints import Folds
@@ -39,12 +41,13 @@ def cross_validate(plan: Plan, state: RunState, callback: pl.Callback) -> CrossV
     dataset, data, table = plan.dataset, plan.settings.data, state.table
     assert table and data.cross_validation
     rows, count = dataset.splits["train"], data.cross_validation
-    keys, labels = dataset.keys[rows], dataset.labels[rows]
+    keys, labels = dataset.keys[rows].tolist(), dataset.labels[rows]
 
     # A head that has seen an image's near copy would flatter its score.
-    neighbours = copies.nearest(table.values[0, rows])
-    near = copies.near_copies(neighbours)
-    groups = copies.joined(keys, near.pairs, most=len(np.unique(keys)) // (2 * count))
+    neighbours = nearest(table.values[0, rows], copies.NEIGHBOURS)
+    near, before = copies.by_features(neighbours), dataset.group_names(rows)
+    groups = joined(before, near.pairs)
+    group_of = {k: new for k, old, new in zip(keys, before, groups, strict=True) if old != new}
     fold_of = into_folds(dataset.task.strata(labels), groups, count, data.split_seed)
     held = [fold_of == fold for fold in range(count)]
 
@@ -60,7 +63,7 @@ def cross_validate(plan: Plan, state: RunState, callback: pl.Callback) -> CrossV
     task, answers = dataset.task, logits.numpy()
     suspects = audit(dataset, answers, neighbours, near)
     return CrossValidated(
-        Folds(dict(zip(keys.tolist(), fold_of.tolist(), strict=True)), heads, suspects),
+        Folds(dict(zip(keys, fold_of.tolist(), strict=True)), group_of, heads, suspects),
         weight_decay=trials[losses.sum(1).argmin()].penalty,
         scores=state.classifier.loss.score(logits, torch.from_numpy(labels)),
         fold_scores=[task.score(answers[mask], labels[mask])[task.metric] for mask in held],

@@ -16,7 +16,10 @@ from cnn_lab.training.lbfgs import Lbfgs
 
 
 def build_optimizer(
-    settings: spec.AnyOptimizer, network: Network, backend: Backend, table: FeatureTable | None
+    settings: spec.AnyOptimizer,
+    network: Network,
+    backend: Backend,
+    table: FeatureTable | None = None,
 ) -> torch.optim.Optimizer:
     groups = _groups(network, settings.weight_decay or 0)
     match settings:

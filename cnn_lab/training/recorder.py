@@ -13,12 +13,14 @@ from cnn_lab.inference.model import Model
 from cnn_lab.monitor import probe
 from cnn_lab.monitor.health import Evidence, baselines, diagnose
 from cnn_lab.monitor.logs import Logs
+from cnn_lab.network.pretrained import Pretrained
 from cnn_lab.report import describe
+from cnn_lab.report.review import Outcome, review
 from cnn_lab.runs import checkpoints
 from cnn_lab.runs.checkpoints import Folds
 from cnn_lab.runs.folder import RunFolder
 from cnn_lab.runs.predictions import write_audit, write_predictions
-from cnn_lab.runs.result import Status
+from cnn_lab.runs.result import Finding, Health, Status
 from cnn_lab.settings.overrides import flatten
 from cnn_lab.system.console import Advance, console, progress_bar
 from cnn_lab.system.errors import UserError
@@ -125,7 +127,7 @@ class FolderRecorder(Recorder):
 
     def save_folds(self, folds: Folds) -> None:
         checkpoints.save_folds(self.run.folds_checkpoint, folds)
-        self.run.write_split(self.plan.dataset.split_rows(folds.fold_of))
+        self.run.write_split(self.plan.dataset.regrouped(folds.group_of).split_rows(folds.fold_of))
         if not self.run.audit_file.exists():  # it may hold the user's corrections by now
             write_audit(self.run.audit_file, folds.suspects)
 
@@ -151,16 +153,25 @@ class FolderRecorder(Recorder):
             self._logs.log_blocks(probe.measure(network, images, step), network)
 
     def diagnose(self, diverged: bool = False) -> None:
+        self._announce(diagnose(self._evidence(), diverged).findings)
+
+    def _evidence(self) -> Evidence:
         dataset, logs = self.plan.dataset, self._logs
-        evidence = Evidence(
+        first = self.state.classifier.network.part()[0]
+        return Evidence(
             self.plan.settings,
             baselines(dataset),
             dataset.counts,
             logs.rows,
             logs.measurements,
-            self.run,
+            first if isinstance(first, Pretrained) else None,
         )
-        self.state.set_health(diagnose(evidence, diverged))
+
+    def _announce(self, findings: list[Finding]) -> None:
+        repeat = self.run.command("repeat", self.plan.settings)
+        for finding in findings:
+            finding.command = finding.command or f"{repeat} {command(*finding.fix.split())}"
+        self.state.set_health(Health.of(findings))
         for finding in self.state.health.findings:
             if finding.serious and (finding.kind, finding.block) not in self._announced:
                 self._announced.add((finding.kind, finding.block))
@@ -170,7 +181,9 @@ class FolderRecorder(Recorder):
         epoch, length = self.state.progress.epoch, self.plan.length
         training = self._logs.training_means(since=(epoch - 1) * length.steps_per_epoch)
         parts = [f"Epoch {epoch}/{length.epochs}", f"train {format_scores(training)}"]
-        parts += [f"val {format_scores(validation)}"] if validation else []
+        if validation:
+            main = {name: validation[name] for name in ("loss", self.plan.dataset.task.metric)}
+            parts.append(f"val {format_scores(main)}")
         line = " | ".join([*parts, f"{self.state.seconds:.0f} s"])
         self._say(line.replace("accuracy", "acc"))  # to fit 80 columns
 
@@ -194,12 +207,17 @@ class FolderRecorder(Recorder):
         status: Status = stop.status if stop else "finished"
         if status == "interrupted":
             return self._abandon(status, "Interrupted.")
-        if status != "diverged":
-            self.diagnose()
-        run.write_result(self.state.result)  # the model reads it
+        if self._saved_step:
+            run.write_result(self.state.result)  # the model reads it
         model = Model(run, plan.settings, plan.device) if self._saved_step else None
         scored = model.evaluate(plan.dataset) if model else {}
         scores = {split: each.scores for split, each in scored.items()}
+        if status != "diverged":
+            evidence = self._evidence()
+            findings = diagnose(evidence, diverged=False).findings
+            if model:
+                findings = review(Outcome(run, model, plan.dataset, scored, evidence), findings)
+            self._announce(findings)
         if model and scored:
             write_predictions(run.predictions_file, model.predicted(plan.dataset, scored))
         self.state.end(status, stop.reason if stop else None, scores)

@@ -22,7 +22,7 @@ _CHANGEABLE = (
     "data.table",
     "data.url",
 )
-_FIXED = ("optimizer.type", "trainer.accumulate_grad_batches", "trainer.ema")
+_FIXED = ("optimizer.type", "trainer.accumulate_grad_batches", "trainer.ema", "trainer.metric")
 
 
 def resume(run: RunFolder, words: Sequence[str], composer: Composer, trust_code: bool) -> None:

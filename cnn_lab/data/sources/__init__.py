@@ -14,6 +14,7 @@ from cnn_lab.data.listing import Files
 from cnn_lab.runs.split import SplitRow
 from cnn_lab.settings.data import DataSettings, sources
 from cnn_lab.settings.size import Size
+from cnn_lab.system.errors import UserError
 
 if TYPE_CHECKING:
     from cnn_lab.data.dataset import Dataset
@@ -26,6 +27,7 @@ def load_dataset(
     recorded: list[SplitRow] | None = None,
     task: "Task | None" = None,
     earlier: tuple[Path, ...] = (),
+    follow_changes: bool = False,
 ) -> "Dataset":
     """Data to train on. With a run's `recorded` split and `task`, it is exactly that run's data.
 
@@ -35,14 +37,16 @@ def load_dataset(
 
     source = read_source(data, size := Size.of(size))
     if not isinstance(source, Files):
-        dataset = corrections.on_dataset(source, data.corrections)
-    elif recorded is None:
-        source = corrections.on_files(source, data.corrections)
-        dataset = files.load_listed(source, size, data.resize)
-    else:
-        dataset = files.load_recorded(source, size, data.resize, recorded, task)
-        return replace(dataset, out_of_fold=split.is_out_of_fold(dataset, data))
-    return split.for_training(dataset, data, earlier)
+        if data.group not in (None, "none"):
+            raise UserError(
+                f"data.group needs image files, and data={data.type} has none. Remove it."
+            )
+        return split.for_training(corrections.on_dataset(source, data.corrections), data, earlier)
+    source = corrections.on_files(source, data.corrections)
+    if recorded is None:
+        return split.for_training(files.load_listed(source, data, size), data, earlier)
+    dataset = files.load_recorded(source, size, data.resize, recorded, task, follow_changes)
+    return replace(dataset, out_of_fold=split.is_out_of_fold(dataset, data))
 
 
 def load_shared(data: DataSettings, size: Size, earlier: tuple[Path, ...]) -> "Dataset":
@@ -61,7 +65,7 @@ def load_for_scoring(data: DataSettings, size: Size, task: "Task") -> "Dataset":
     dataset = read_source(data, size)
     if isinstance(dataset, Files):
         source = corrections.on_files(dataset, data.corrections)
-        dataset = files.load_listed(source, size, data.resize, task.classes)
+        dataset = files.load_listed(source, data, size, task.classes)
     else:
         dataset = corrections.on_dataset(dataset, data.corrections)
     rows = dataset.rows

@@ -1,5 +1,6 @@
 """`data=demo`: pictures that are drawn once, and then read as a folder or a table."""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -29,5 +30,5 @@ class Demo(DataSettings):
 def read(data: Demo, size: Size) -> Files:
     if data.multi_label:
         labels = table.Csv(table=data.root / "labels.csv", multi_label=True, label_separator="|")
-        return table.read(labels, size)
-    return folder.read(folder.Folder(root=data.root), size)
+        return replace(table.read(labels, size), distinct=True)
+    return replace(folder.read(folder.Folder(root=data.root), size), distinct=True)

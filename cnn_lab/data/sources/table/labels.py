@@ -22,7 +22,7 @@ _FLAGS = {
     **dict.fromkeys(("1", "true", "yes", "y", "x", "✓"), True),
     **dict.fromkeys(("0", "false", "no", "n", ""), False),
 }
-_NO_VALUE = {"", "#n/a", "n/a", "nan", "null", "NA"}
+NO_VALUE = {"", "#n/a", "n/a", "nan", "null", "NA"}
 
 
 class Column(NamedTuple):
@@ -127,7 +127,7 @@ def _parts(cell: str, separator: str) -> list[str]:
     else:
         pieces = cell.split(None if separator == "space" else separator)
     names = [whole_number(re.sub(r"[\s\0-\x1f]+", " ", piece).strip()) for piece in pieces]
-    return [name for name in names if name not in _NO_VALUE and name.lower() not in _NO_VALUE]
+    return [name for name in names if name not in NO_VALUE and name.lower() not in NO_VALUE]
 
 
 def _separator(cells: set[str], column: Column, lines: list[int], data: Csv) -> str:

@@ -11,6 +11,7 @@ from pathlib import Path
 
 from cnn_lab.data.listing import SPLIT_WORDS, Listing, class_key, folded
 from cnn_lab.data.scan import SUFFIXES, require_folder, scan
+from cnn_lab.data.sources.table.groups import asked_column, group_names, id_column
 from cnn_lab.data.sources.table.labels import Column, choose_columns, read_labels
 from cnn_lab.data.sources.table.settings import Csv
 from cnn_lab.data.spreadsheet import DELIMITERS, Row, parse_rows, read_rows, read_text, whole_number
@@ -39,16 +40,26 @@ def list_table(data: Csv) -> Listing:
 
     others = [column for column in columns if column.position != position]
     split = next((c for c in others if _is_split(c)), None)
-    chosen = choose_columns([c for c in others if c is not split], data)
+    others = [column for column in others if column is not split]
+    asked = asked_column(others, data)
+    chosen = choose_columns([column for column in others if column is not asked], data)
     lines = [row.line for row in rows]
     labels, note = read_labels(chosen, lines, data)
-    unused = [c.name for c in others if c is not split and c not in chosen and any(c.cells)]
+    others = [column for column in others if column not in chosen]
+    group = asked or (None if data.group else id_column(others, labels))
+    unused = [column.name for column in others if column is not group and any(column.cells)]
     listing.notes.append(f"{note} Columns not used: {some(unused, 6)}." if unused else note)
     splits = _splits(split, lines, data)
+    groups = group_names(group) if group else [None] * len(rows)
+    if group:
+        listing.notes.append(
+            f"Groups: images with the same {group.name} stay on one side of the split "
+            f"({len(set(groups) - {None}):,} groups; data.group=none turns this off)."
+        )
 
     missing = []
     first_seen: dict[str, tuple[int, SplitRow]] = {}
-    for row, names, side in zip(rows, labels, splits, strict=True):
+    for row, names, side, group_name in zip(rows, labels, splits, groups, strict=True):
         name, where = row(position), f"line {row.line}"
         path = _only(files.find(name), row.line, name, data)
         if path is None:
@@ -57,7 +68,7 @@ def list_table(data: Csv) -> Listing:
         elif names is None:
             listing.skipped.append(Skipped(path=path, reason=f"{where} of the table has no label"))
         else:
-            file = SplitRow(path, names, side)
+            file = SplitRow(path, names, side, group=group_name)
             line, earlier = first_seen.get(path, (row.line, file))
             first_seen[path] = line, _merged(earlier, file, (line, row.line), data)
     if missing and not data.skip_missing:

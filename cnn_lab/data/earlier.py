@@ -1,0 +1,55 @@
+"""Which images an earlier run trained on, for `data.split_from` and `model.init_from`."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+
+from cnn_lab.data.dataset import Dataset
+from cnn_lab.data.lots import dealt
+from cnn_lab.runs.folder import RunFolder
+from cnn_lab.settings.data import DataSettings
+
+
+def earlier_sides(dataset: Dataset, runs: Sequence[Path]) -> tuple[np.ndarray, np.ndarray]:
+    """For each row, whether any of the runs trained on it, and whether any validated on it.
+
+    Runs that they started from count too. Of a cross-validated run, the first fold validated.
+    """
+    trained, validated = np.zeros((2, len(dataset.pixels)), bool)
+    waiting, seen = list(runs), set(runs)
+    while waiting:
+        run = RunFolder(waiting.pop())
+        settings, recorded = run.read_settings(trust_code=True), run.read_split()
+        if recorded and dataset.paths:
+            # Older runs name their images by path alone.
+            names = dataset.paths if recorded[0].digest is None else dataset.keys.tolist()
+            sides: dict[str, set[object]] = {"train": set(), "val": set(), "test": set()}
+            first_fold = 0 if run.started and run.result.out_of_fold else -1
+            for row in recorded:
+                sides["val" if row.fold == first_fold else row.split].add(row.digest or row.path)
+            trained |= [name in sides["train"] for name in names]
+            validated |= [name in sides["val"] for name in names]
+        elif not (recorded or dataset.paths) and run.result.fingerprint in (
+            None,
+            dataset.fingerprint,
+        ):
+            rows = dataset.splits["train"]
+            held = _held_by(run, settings.data, dataset, rows)
+            trained[rows[~held]], validated[rows[held]] = True, True
+        before = settings.model.init_from
+        if before and before not in seen and RunFolder(before).started:
+            waiting.append(before)
+            seen.add(before)
+    return trained, validated
+
+
+def _held_by(run: RunFolder, data: DataSettings, dataset: Dataset, rows: np.ndarray) -> np.ndarray:
+    """Which of `rows` a run on the same data, which is not files, validated on."""
+    if run.result.out_of_fold:
+        from cnn_lab.runs.checkpoints import read_folds  # imports torch
+
+        return np.isin(rows, [row for row, fold in read_folds(run).fold_of.items() if fold == 0])
+    if run.result.held_out is not None:
+        return np.isin(rows, run.result.held_out)
+    return dealt(dataset.task.strata(dataset.labels[rows]), rows, data)

@@ -1,0 +1,45 @@
+"""Which of a table's columns names the patient, lesion, site or video of each image."""
+
+import re
+
+from cnn_lab.data.listing import folded
+from cnn_lab.data.sources.table.labels import NO_VALUE, Column, Labels
+from cnn_lab.data.sources.table.settings import Csv
+from cnn_lab.data.spreadsheet import whole_number
+
+_ID_HEADING = re.compile(
+    r"(patient|lesion|subject|site|video|case|study|person|participant|individual|user|session"
+    r"|slide|scene|series|seq|sequence|specimen|clip|burst|animal|group)"
+    r"[ _.-]?(?P<id>(instance)?u?id|no|nr|num|number|name|code)?",
+    re.I,
+)
+LEAST_IDS, LEAST_UNMARKED = 3, 10  # without `id` in its heading, a column of few values is a fact
+
+
+def asked_column(columns: list[Column], data: Csv) -> Column | None:
+    """The one that `data.group` names, by its heading or its number."""
+    if data.group in (None, "none"):
+        return None
+    named = (
+        c for c in columns if folded(data.group or "") in (folded(c.heading), str(c.position + 1))
+    )
+    return next(named, None)
+
+
+def id_column(columns: list[Column], labels: list[Labels]) -> Column | None:
+    """Of those that plainly hold such an id, the one with the largest groups."""
+    found = []
+    for column in columns:
+        if match := _ID_HEADING.fullmatch(column.heading):
+            pairs = [pair for pair in zip(group_names(column), labels, strict=True) if pair[0]]
+            ids = len({name for name, _ in pairs})
+            # Where each class has one id, it only names the class again.
+            finer = len(set(pairs)) > len({label for _, label in pairs})
+            if finer and (LEAST_IDS if match["id"] else LEAST_UNMARKED) <= ids < len(pairs):
+                found.append((ids + len(labels) - len(pairs), column.position, column))
+    return min(found)[2] if found else None
+
+
+def group_names(column: Column) -> list[str | None]:
+    cells = (whole_number(cell) for cell in column.cells)
+    return [None if cell.lower() in NO_VALUE or cell in NO_VALUE else cell for cell in cells]
