@@ -1,12 +1,15 @@
 """`data.corrections`, as spreadsheets save it."""
 
+import shlex
 from pathlib import Path
 
 import pytest
-from photos import draw_photos
+from photos import FROZEN, draw_photos
+from running import cli
 
 import cnn_lab
 from cnn_lab.data.sources import load_dataset
+from cnn_lab.runs.folder import RunFolder
 
 HEADER = "path,problem,label,suggested,score,correction\n"
 
@@ -68,3 +71,14 @@ def test_images_that_are_not_files_are_named_by_number(corrected):
     Path("cifar/data_batch_1.bin").write_bytes(b"".join(bytes([n]) * 3073 for n in range(10)))
     labels = corrected("path,correction\nimage 0,cat\nimage 1,skip", "data.root=cifar")
     assert labels["image 0"] == ("cat",) and len(labels) == 9
+
+
+def test_the_printed_command_keeps_the_earlier_round(corrected, capsys):
+    draw_photos("photos", {"red": 9, "=blue": 9})
+    Path("fix.csv").write_text("path,correction\nred/0-0.png,skip\n")
+    first = cnn_lab.learn("photos", *FROZEN, "data.corrections=fix.csv")
+    first.audit_file.write_text("path,correction\n7/0-0.png,red\n")
+    (line,) = (line for line in capsys.readouterr().out.splitlines() if "data.corrections=" in line)
+    cli(*shlex.split(line)[1:], "hydra.run.dir=second")
+    labels = {row.path: row.labels for row in RunFolder("second").read_split()}
+    assert labels["7/0-0.png"] == ("red",) and "red/0-0.png" not in labels

@@ -214,7 +214,7 @@ def test_a_recorded_split_ignores_new_photos_and_names_lost_ones(tmp_path):
     data = Folder(root=tmp_path, split_seed=5)
     assert contents(load_dataset(data, 8, first.split_rows(), first.task)) == contents(first)
     (tmp_path / "b/3.png").unlink()
-    with pytest.raises(UserError, match=r"gone or unreadable \(b/3\.png"):
+    with pytest.raises(UserError, match=r"gone, unreadable or replaced \(b/3\.png"):
         load_dataset(data, 8, first.split_rows(), first.task)
 
 

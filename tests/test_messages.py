@@ -96,7 +96,7 @@ def test_python_refuses_what_is_not_a_word_or_an_image():
 
 
 def test_a_missing_extra_names_its_packages():
-    assert 'pip install "timm>=' in missing_extra("timm", "pretrained")
+    assert 'pip install "optuna>=' in missing_extra("optuna", "search")
     assert "timm" not in missing_extra("onnx", "export")
 
 

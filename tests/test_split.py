@@ -65,10 +65,12 @@ def test_a_set_of_look_alikes_is_not_one_group():
     assert 15 <= dataset.counts["val"] <= 40
 
 
-def test_a_chain_of_look_alikes_is_cut():
-    pairs = np.stack([np.arange(399), np.arange(1, 400)], 1)
-    _, sizes = np.unique(joined([f"{n:03}" for n in range(400)], pairs), return_counts=True)
-    assert sizes.tolist() == [20] * 20
+@pytest.mark.parametrize(("similarity", "size"), [(0.95, 1), (0.999, 40)])
+def test_a_long_chain_is_cut_and_a_burst_is_not(similarity, size):
+    pairs = np.delete(np.stack([np.arange(829), np.arange(1, 830)], 1), 799, 0)[:, ::-1]
+    names = joined([f"{n:03}" for n in range(830)], pairs, np.full(828, similarity))
+    sizes = np.unique(names, return_counts=True)[1]
+    assert sizes[-1] == 30 and sizes[:-1].max() in (size, size + 1) and sizes[0] >= size
 
 
 def test_a_large_set_is_searched_by_cells(monkeypatch):
@@ -191,3 +193,36 @@ def test_replaced_deleted_and_moved_images_are_named():
     assert all(path in scored.stderr for path in (edited, gone, moved))
     classes = json.loads(scored.stdout)["val"]["classes"]
     assert (classes["blue"]["images"], classes["red"]["images"]) == (2, 5)
+
+
+def test_photos_that_were_resized_in_place_keep_their_side():
+    draw_photos("photos", {"red": 30, "blue": 30})
+    first = cnn_lab.train(*PHOTOS)
+    for file in Path("photos").glob("*/*"):
+        Image.open(file).resize((24, 24)).save(file)
+    assert validated(cnn_lab.train(*PHOTOS, f"model.init_from={first.path}")) >= validated(first)
+    shutil.move("photos", "train")
+    Path("photos").mkdir()
+    shutil.move("train", "photos/train")
+    second = cnn_lab.train(*PHOTOS, "data.val_fraction=0")
+    shutil.copytree("photos/train", "photos/test")
+    draw_photos("photos/test", {"red": 2, "blue": 2}, seed=1)
+    assert cnn_lab.train(*PHOTOS, f"model.init_from={second.path}").result.counts["test"] == 4
+
+
+def test_eval_follows_renumbered_files_and_scores_added_test_images():
+    draw_photos("photos/train", {"red": 20, "blue": 20})
+    draw_photos("photos/test", {"red": 2, "blue": 2}, seed=1)
+    run = cnn_lab.train(*PHOTOS, "data.val_fraction=0.3")
+    files = sorted(Path("photos/train/red").iterdir())
+    contents = [file.read_bytes() for file in files]
+    for file, content in zip(files, contents[1:] + contents[:1], strict=True):
+        file.write_bytes(content)
+    draw_photos("photos/test", {"red": 3}, seed=2)
+    scored = cli("eval", run.path, "--json")
+    assert "20 images moved" in scored.stderr and "3 images added and scored" in scored.stderr
+    found = json.loads(scored.stdout)
+    assert (
+        found["val"]["loss"] == pytest.approx(run.result.val["loss"])
+        and found["counts"]["test"] == 7
+    )

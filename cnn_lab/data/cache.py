@@ -6,6 +6,7 @@ on it while another adds to it. The index is replaced last, so a kill loses only
 
 import hashlib
 import json
+import mmap
 import os
 import secrets
 import shutil
@@ -76,6 +77,15 @@ def cached_array(
             with atomic_write(file) as output:
                 output.writelines(pixels.tobytes() for pixels in make())
         return _mapped(file, count, size)
+
+
+def one_by_one(pixels: np.ndarray, rows: np.ndarray) -> Iterator[np.ndarray]:
+    """A copy of each row. Mapped pages are given back on the way, so one pass takes no memory."""
+    mapping = getattr(pixels.base, "base", None)
+    for number, row in enumerate(rows):
+        yield pixels[row].copy()
+        if number % 256 == 0 and isinstance(mapping, mmap.mmap) and hasattr(mmap, "MADV_DONTNEED"):
+            mapping.madvise(mmap.MADV_DONTNEED)
 
 
 class _FileCache:

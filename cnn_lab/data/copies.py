@@ -14,8 +14,8 @@ from cnn_lab.data.neighbours import Neighbours, nearest
 
 NEIGHBOURS = 32  # so a burst of up to about 30 pictures stands out from the rest
 FEATURE_DISTANCE, FEATURE_NEARNESS = 0.1, 0.3  # at most, and as a share of the last neighbour's
-THUMBNAIL_DISTANCE, THUMBNAIL_NEARNESS = 0.12, 1.2
-CHECKED_NEIGHBOURS, LEAST_SIMILARITY = 4, 0.6
+THUMBNAIL_DISTANCE, THUMBNAIL_NEARNESS = 0.12, 1.5
+CHECKED_NEIGHBOURS, LEAST_SIMILARITY, OUTLINE_NEARNESS = 4, 0.6, 0.6
 SAME = 0.002  # outlines so near are copies even among many more, as the frames of a video are
 CHANCE_SHARE, LEAST_SHARE_OF_LIMIT = 0.25, 0.125
 _CHUNK = 2048
@@ -41,12 +41,12 @@ def by_thumbnails(thumbnails: np.ndarray, labels: np.ndarray) -> Copies:
 
     `labels` is equal for images that are labelled alike.
     """
-    if len(thumbnails) < 2:
-        return Copies(np.empty((0, 2), int), np.empty(0))
     pixels = torch.from_numpy(thumbnails)
     outlines = torch.cat([_outlines(chunk) for chunk in pixels.split(_CHUNK)])
     places, similarities = nearest(outlines.numpy(), NEIGHBOURS)
-    images, ranks = np.nonzero(similarities[:, :CHECKED_NEIGHBOURS] >= LEAST_SIMILARITY)
+    room = 1 - similarities[:, -1]
+    reach = (OUTLINE_NEARNESS * room).clip(SAME, 1 - LEAST_SIMILARITY)
+    images, ranks = np.nonzero(1 - similarities[:, :CHECKED_NEIGHBOURS] <= reach[:, None])
     distances = _aligned_distances(pixels, images, places[images, ranks])
     near = distances <= THUMBNAIL_DISTANCE
     images, ranks, distances = images[near], ranks[near], distances[near]
@@ -54,7 +54,6 @@ def by_thumbnails(thumbnails: np.ndarray, labels: np.ndarray) -> Copies:
     usual = [_aligned_distances(pixels, checked, others) for others in places[checked, -3:].T]
     # Simple pictures match by chance. The more crowded an image's outline and the set's, the
     # nearer a copy must be.
-    room = 1 - similarities[:, -1]
     limits = THUMBNAIL_NEARNESS * np.median(room) * room[checked] * np.min(usual, 0)
     others, ratios = places[images, ranks], distances / limits[index].clip(min=1e-9)
     most = _without_chance(ratios, labels[images] != labels[others])

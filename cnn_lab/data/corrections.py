@@ -1,6 +1,6 @@
 """`data.corrections`: a table that gives some images another label, or leaves them out."""
 
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -19,28 +19,27 @@ Corrections = dict[str, tuple[str, ...] | None]
 SKIP, NO_LABEL = "skip", "none"
 
 
-def on_files(source: Files, table: Path | None) -> Files:
+def on_files(source: Files, tables: Sequence[Path]) -> Files:
     def corrected(known: Collection[str]) -> Listing:
-        assert table is not None
         listing = source.list(known)
         names = [*known, *(name for file in listing.files for name in file.labels)]
         several = source.multi_label or any(len(file.labels) != 1 for file in listing.files)
-        changes = _read(table, [file.path for file in listing.files], names, several)
+        changes = _read_all(tables, [file.path for file in listing.files], names, several)
         kept = [(file, changes.get(file.path, file.labels)) for file in listing.files]
         files = [file._replace(labels=labels) for file, labels in kept if labels is not None]
         if not files:
-            raise UserError(f"{table} skips every image. Clear some of its corrections.")
+            raise UserError("data.corrections skips every image. Clear some of its rows.")
         return replace(listing, files=files, notes=[*listing.notes, _note(changes)])
 
-    return replace(source, list=corrected) if table else source
+    return replace(source, list=corrected) if tables else source
 
 
-def on_dataset(dataset: Dataset, table: Path | None) -> Dataset:
+def on_dataset(dataset: Dataset, tables: Sequence[Path]) -> Dataset:
     """For data that is not files."""
-    if table is None:
+    if not tables:
         return dataset
     row_of = {dataset.path(row): row for row in dataset.rows.tolist()}
-    changes = _read(table, row_of, dataset.classes, dataset.task.multi_label)
+    changes = _read_all(tables, row_of, dataset.classes, dataset.task.multi_label)
     names = (changes.get(path) or dataset.label_names(row) for path, row in row_of.items())
     skipped = [row_of[path] for path, labels in changes.items() if labels is None]
     return replace(
@@ -53,7 +52,19 @@ def on_dataset(dataset: Dataset, table: Path | None) -> Dataset:
 
 def _note(changes: Corrections) -> str:
     skipped = sum(labels is None for labels in changes.values())
-    return f"Corrections: {counted(len(changes) - skipped, 'label')} set, {skipped:,} left out."
+    return (
+        f"Corrections: {counted(len(changes) - skipped, 'label')} set, {skipped:,} left out. "
+        "Where they only follow an audit's suggestions, scores on these images are too high."
+    )
+
+
+def _read_all(
+    tables: Sequence[Path], paths: Collection[str], names: list[str], several: bool
+) -> Corrections:
+    changes: Corrections = {}
+    for table in tables:
+        changes |= _read(table, paths, names, several)
+    return changes
 
 
 def _read(table: Path, paths: Collection[str], names: Iterable[str], several: bool) -> Corrections:

@@ -70,12 +70,10 @@ class Dataset:
     def group_names(self, rows: np.ndarray) -> list[str]:
         return [self.groups[row] if self.groups else str(row) for row in rows.tolist()]
 
-    def regrouped(self, group_of: Mapping[int, str]) -> "Dataset":
-        """With other groups for some training images, which `group_of` names by their keys."""
-        groups, rows = self.group_names(np.arange(len(self.pixels))), self.splits["train"]
-        for row, key in zip(rows.tolist(), self.keys[rows].tolist(), strict=True):
-            groups[row] = group_of.get(key, groups[row])
-        return replace(self, groups=groups)
+    def regrouped(self, renamed: Mapping[str, str]) -> "Dataset":
+        """With some groups joined to others."""
+        groups = self.group_names(np.arange(len(self.pixels)))
+        return replace(self, groups=[renamed.get(name, name) for name in groups])
 
     def leaked(self, split: SplitName) -> np.ndarray:
         """For each image of the user's own `split`, whether its group is also trained on."""
@@ -83,7 +81,8 @@ class Dataset:
         if self.groups is None or (split == "val" and self.out_of_fold):
             return np.zeros(len(rows), bool)
         trained = self.trained_groups.union(self.group_names(self.splits["train"]))
-        return np.array([name in trained for name in self.group_names(rows)], bool)
+        copied = np.isin(self.keys[rows], self.keys[self.splits["train"]])
+        return copied | np.array([name in trained for name in self.group_names(rows)], bool)
 
     def rows_of(self, split: SplitName) -> np.ndarray:
         """The rows that a split's score is taken on."""

@@ -8,10 +8,13 @@ import numpy as np
 from cnn_lab.data.dataset import Dataset
 from cnn_lab.data.lots import dealt
 from cnn_lab.runs.folder import RunFolder
+from cnn_lab.runs.split import SplitRow
 from cnn_lab.settings.data import DataSettings
 
 
-def earlier_sides(dataset: Dataset, runs: Sequence[Path]) -> tuple[np.ndarray, np.ndarray]:
+def earlier_sides(
+    dataset: Dataset, data_type: str, runs: Sequence[Path]
+) -> tuple[np.ndarray, np.ndarray]:
     """For each row, whether any of the runs trained on it, and whether any validated on it.
 
     Runs that they started from count too. Of a cross-validated run, the first fold validated.
@@ -22,18 +25,17 @@ def earlier_sides(dataset: Dataset, runs: Sequence[Path]) -> tuple[np.ndarray, n
         run = RunFolder(waiting.pop())
         settings, recorded = run.read_settings(trust_code=True), run.read_split()
         if recorded and dataset.paths:
-            # Older runs name their images by path alone.
-            names = dataset.paths if recorded[0].digest is None else dataset.keys.tolist()
-            sides: dict[str, set[object]] = {"train": set(), "val": set(), "test": set()}
-            first_fold = 0 if run.started and run.result.out_of_fold else -1
-            for row in recorded:
-                sides["val" if row.fold == first_fold else row.split].add(row.digest or row.path)
-            trained |= [name in sides["train"] for name in names]
-            validated |= [name in sides["val"] for name in names]
-        elif not (recorded or dataset.paths) and run.result.fingerprint in (
-            None,
-            dataset.fingerprint,
-        ):
+            sides = _sides_by_name(run, recorded)
+            rows = dataset.rows
+            for row, key, group in zip(
+                rows, dataset.keys[rows].tolist(), dataset.group_names(rows), strict=True
+            ):
+                # Photos that were resized in place, and new ones of a patient, have other digests.
+                names = (key, dataset.paths[row], ("group", group))
+                side = next((sides[name] for name in names if name in sides), None)
+                trained[row] |= side == "train"
+                validated[row] |= side == "val"
+        elif not (recorded or dataset.paths) and settings.data.type == data_type:
             rows = dataset.splits["train"]
             held = _held_by(run, settings.data, dataset, rows)
             trained[rows[~held]], validated[rows[held]] = True, True
@@ -42,6 +44,17 @@ def earlier_sides(dataset: Dataset, runs: Sequence[Path]) -> tuple[np.ndarray, n
             waiting.append(before)
             seen.add(before)
     return trained, validated
+
+
+def _sides_by_name(run: RunFolder, recorded: list[SplitRow]) -> dict[object, str]:
+    """By digest, path and group. A name that was on several sides counts as trained on."""
+    first_fold = 0 if run.started and run.result.out_of_fold else -1
+    sides: dict[object, str] = {}
+    for row in recorded:
+        for name in (row.digest, row.path, ("group", row.group)):
+            if sides.get(name) != "train":
+                sides[name] = "val" if row.fold == first_fold else row.split
+    return sides
 
 
 def _held_by(run: RunFolder, data: DataSettings, dataset: Dataset, rows: np.ndarray) -> np.ndarray:

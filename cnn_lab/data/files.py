@@ -9,12 +9,12 @@ from natsort import natsorted, ns
 
 from cnn_lab.data import groups, notes
 from cnn_lab.data.cache import Entry, cached_files
-from cnn_lab.data.changes import compare
+from cnn_lab.data.changes import compare, newly_scored
 from cnn_lab.data.dataset import Dataset, encode_labels
 from cnn_lab.data.listing import Files, usual_spellings
 from cnn_lab.data.scan import require_folder
 from cnn_lab.runs.result import Skipped
-from cnn_lab.runs.split import SplitName, SplitRow, digest_text
+from cnn_lab.runs.split import SplitName, SplitRow, digest_text, scored_rows
 from cnn_lab.settings.data import DataSettings, Resize
 from cnn_lab.settings.size import Size
 from cnn_lab.system.errors import UserError
@@ -35,21 +35,25 @@ def load_listed(
         raise UserError(f"No image of {source.origin} can be read: {_problems(unreadable)}.")
     # Content decides the order, so that names, formats and nesting change nothing in training.
     readable.sort(key=lambda pair: (pair[1].digest, pair[0].labels))
-    near = np.empty((0, 2), int) if source.distinct else _near_copies(readable, thumbnails)
-    names = groups.joined([file.group or digest_text(e.digest) for file, e in readable], near)
+    near, similarities = _near_copies([] if source.distinct else readable, thumbnails)
+    names = groups.joined(
+        [file.group or digest_text(e.digest) for file, e in readable], near, similarities
+    )
     grouped = [(f._replace(group=name), e) for (f, e), name in zip(readable, names, strict=True)]
     dataset = _assemble(source, pixels, grouped, None)
     found = [*notes.on_spellings(readable, dataset.classes), *notes.on_copies(readable, near)]
     return replace(dataset, skipped=listing.skipped + unreadable, notes=listing.notes + found)
 
 
-def _near_copies(pairs: Pairs, thumbnails: np.ndarray) -> np.ndarray:
-    """Each two places in `pairs` whose images are nearly the same."""
+def _near_copies(pairs: Pairs, thumbnails: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Each two places in `pairs` whose images are nearly the same, and how similar they are."""
+    if len(pairs) < 2:
+        return np.empty((0, 2), int), np.empty(0)
     with importing_torch():
         from cnn_lab.data import copies
     numbers: dict[tuple[str, ...], int] = {}
     labels = np.array([numbers.setdefault(file.labels, len(numbers)) for file, _ in pairs])
-    return copies.by_thumbnails(thumbnails[[entry.row for _, entry in pairs]], labels).pairs
+    return copies.by_thumbnails(thumbnails[[entry.row for _, entry in pairs]], labels)
 
 
 def load_recorded(
@@ -60,22 +64,23 @@ def load_recorded(
     task: Task | None,
     follow_changes: bool = False,
 ) -> Dataset:
-    """The files of a run's `split.csv`, in its order.
+    """The files of a run's `split.csv`, in its order. Data that has changed is refused.
 
-    Data that has changed is refused or, with `follow_changes`, loaded as it is now.
+    With `follow_changes`, it is only the images that the run scores, as they are now.
     """
     require_folder(source.root)
-    found = []
+    found, wanted = [], scored_rows(recorded) if follow_changes else recorded
     try:
         listed = source.list(task.classes if task else ()).files
     except UserError as error:
         listed = recorded
         found.append(f"The labels are those of split.csv, since the data cannot be listed: {error}")
-    pixels, _, readable, _ = _decode(source, recorded, size, resize)
-    digests = {file.path: entry.digest for file, entry in readable}
-    if follow_changes and len(readable) < len(recorded):  # an image may have moved to another class
+    pixels, _, readable, _ = _decode(source, wanted, size, resize)
+    current, changes = compare(wanted, listed, {file.path: e.digest for file, e in readable})
+    if follow_changes and (changes or len(listed) > len(recorded)):
         digests = {file.path: e.digest for file, e in _decode(source, listed, size, resize)[2]}
-    current, changes = compare(recorded, listed, digests)
+        current, changes = compare(recorded, listed, digests)
+        current = scored_rows(current + newly_scored(recorded, current, listed, digests, changes))
     if (changes and not follow_changes) or not current:
         raise UserError(
             f"The data in {source.root} has changed since the run began: "
@@ -83,9 +88,7 @@ def load_recorded(
             "data.root, or start a new run from these weights with model.init_from=RUN."
         )
     if changes:
-        found.append(
-            f"The data has changed since the run began, and is scored as it is now: {changes}."
-        )
+        found.append(f"The data has changed since the run began: {changes}.")
         pixels, _, readable, _ = _decode(source, current, size, resize)
     # An edited image keeps its key, and so the fold in which it was held out.
     readable = [(file, e._replace(digest=file.digest or e.digest)) for file, e in readable]

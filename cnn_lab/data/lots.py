@@ -69,7 +69,7 @@ def require_groups(folds: int, groups: int) -> None:
     if folds > groups:
         raise UserError(
             f"There are {groups} distinct training images or groups, too few for {folds} folds. "
-            "Add images, or lower data.folds or data.cross_validation."
+            "Add images, change data.group, or lower data.folds or data.cross_validation."
         )
 
 

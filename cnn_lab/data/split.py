@@ -6,10 +6,11 @@ from pathlib import Path
 
 import numpy as np
 
-from cnn_lab.data import notes
+from cnn_lab.data import corrections, notes
 from cnn_lab.data.dataset import Dataset
 from cnn_lab.data.earlier import earlier_sides
 from cnn_lab.data.lots import dealt, drawn, require_groups
+from cnn_lab.runs.split import SCORED
 from cnn_lab.settings.data import DataSettings
 from cnn_lab.system.errors import UserError
 from cnn_lab.system.text import counted, shown, some
@@ -17,6 +18,9 @@ from cnn_lab.system.text import counted, shown, some
 
 def for_training(dataset: Dataset, data: DataSettings, earlier: Sequence[Path] = ()) -> Dataset:
     """Check that the data can be trained on, and give it validation images if it has none."""
+    was_trained, was_validated = earlier_sides(dataset, data.type, earlier)
+    if dataset.paths is None:  # only now, since the earlier runs' draws followed the labels
+        dataset = corrections.on_dataset(dataset, data.correction_tables)
     if len(dataset.classes) < 2:
         raise UserError(
             f"Training needs at least two classes, and {dataset.origin} has only "
@@ -25,10 +29,16 @@ def for_training(dataset: Dataset, data: DataSettings, earlier: Sequence[Path] =
     if not dataset.counts["train"]:
         raise UserError(f"{dataset.origin} has no labelled images in a train split.")
     found, own_split = [], dataset.counts["val"] > 0
+    for split in ("test",) if data.folds else SCORED:
+        if (seen := was_trained[dataset.splits[split]]).any():
+            dataset = replace(
+                dataset, splits=dataset.splits | {split: dataset.splits[split][~seen]}
+            )
+            found.append(f"Left out {seen.sum():,} of your {split} images, which were trained on.")
     rows = np.concatenate([dataset.splits["train"], dataset.splits["val"]])
-    trained, validated = (side[rows] for side in earlier_sides(dataset, earlier))
+    trained, validated = was_trained[rows], was_validated[rows]
     if own_split and not data.folds:
-        held = np.isin(rows, dataset.splits["val"]) & ~trained
+        held = np.isin(rows, dataset.splits["val"])
     else:
         held = _draw(dataset, rows, data, trained, validated)
     if own_split and data.folds:

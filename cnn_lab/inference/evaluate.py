@@ -42,6 +42,8 @@ def evaluate(
     if "trainer.threads" in overrides and settings.trainer.threads:
         torch.set_num_threads(settings.trainer.threads)
     model = Model(run, settings, accelerator, batch_size)
+    if "data.corrections" in overrides:
+        load_for_scoring(settings.data, model.size, model.task)  # refuses a slip in that table
     if dataset := find_own(run, stored, settings.data):
         counts = dataset.counts
         counts["train"] = result.counts["train"]

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.func import functional_call
 
+from cnn_lab.data.cache import one_by_one
 from cnn_lab.data.dataset import Dataset
 from cnn_lab.data.feature_cache import fill_from_cache
 from cnn_lab.data.features import FeatureTable
@@ -52,9 +53,9 @@ class FrozenBlocks:
         shape = self.network.part(0, self.count)[-1].out_shape
         values = np.zeros((len(views), len(dataset.pixels), *shape), np.float32)
         images = (
-            (view(torch.from_numpy(dataset.pixels[[row]])).numpy()[0], outputs[row])
+            (view(torch.from_numpy(pixels[None])).numpy()[0], outputs[row])
             for view, outputs in zip(views, values, strict=True)
-            for row in rows
+            for row, pixels in zip(rows, one_by_one(dataset.pixels, rows), strict=True)
         )
         device, batch_size = self.network.normalize.mean.device, BATCH_PIXELS // dataset.size.pixels
         computed = fill_from_cache(

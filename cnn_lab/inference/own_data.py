@@ -11,7 +11,7 @@ from cnn_lab.data.listing import Files, class_key
 from cnn_lab.data.prepare import load_stored
 from cnn_lab.data.sources import load_dataset, read_source
 from cnn_lab.runs.folder import RunFolder
-from cnn_lab.runs.split import SCORED, SplitRow
+from cnn_lab.runs.split import SCORED, SplitRow, scored_rows
 from cnn_lab.settings import Settings
 from cnn_lab.settings.data import DataSettings
 from cnn_lab.system.errors import UserError
@@ -26,15 +26,18 @@ def find_own(run: RunFolder, stored: Settings, data: DataSettings) -> Dataset | 
     if isinstance(source, Files) != bool(recorded):  # only files have a `split.csv`
         return None
     only_moved = _source_keys(data, "root") == _source_keys(stored.data, "root")
-    relisted = source.list(result.classes) if isinstance(source, Files) and not only_moved else None
-    if relisted and not _labelled(recorded) <= _labelled(relisted.files):
-        return None
+    if isinstance(source, Files) and not only_moved:
+        relisted = source.list(result.classes).files
+        # Corrections change labels, so with them the paths have to do.
+        names = _paths if data.corrections else _labelled
+        if not names(recorded) <= names(relisted):
+            return None
     with suppress(UserError):
         dataset = load_own(run, stored, data)
         # Two sets often share names such as `cat/1.jpg`, so the names are not enough.
         if recorded and recorded[0].digest is None:
             return dataset if _is_in_digest_order(dataset, stored, data, recorded) else None
-        if not isinstance(source, Files) or _has_most(source, stored, data, _scored(recorded)):
+        if not isinstance(source, Files) or _has_most(source, stored, data, scored_rows(recorded)):
             return dataset
     return None
 
@@ -47,17 +50,11 @@ def load_own(run: RunFolder, stored: Settings, data: DataSettings) -> Dataset:
             f"{run.split_file} is missing, so the run's validation images are unknown. "
             "Restore it, or score other data with data=folder data.root=DIR."
         )
-    scored = recorded and _scored(recorded)
-    dataset = load_stored(run, data, stored.model.size, scored, follow_changes=True)
+    dataset = load_stored(run, data, stored.model.size, recorded, follow_changes=True)
     if recorded is None:
         dataset.require_counts({split: result.counts[split] for split in SCORED})
     trained = frozenset(row.group for row in recorded or [] if row.split == "train" and row.group)
     return replace(dataset, trained_groups=trained, out_of_fold=result.out_of_fold)
-
-
-def _scored(recorded: list[SplitRow]) -> list[SplitRow]:
-    """Most runs do not score their training images, so those need not be there."""
-    return [row for row in recorded if row.split != "train" or row.fold is not None] or recorded
 
 
 def _has_most(source: Files, stored: Settings, data: DataSettings, rows: list[SplitRow]) -> bool:
@@ -86,7 +83,7 @@ def _is_in_digest_order(
     """A `split.csv` without digests still lists each split's images in digest order."""
     dataset = scored
     with suppress(UserError):  # the training images are more evidence, if they are there
-        dataset = load_dataset(data, stored.model.size, recorded, scored.task, follow_changes=True)
+        dataset = load_dataset(data, stored.model.size, recorded, scored.task)
     assert dataset.digests is not None
     steps = np.concatenate([np.diff(dataset.digests[rows]) for rows in dataset.splits.values()])
     joins = 2 if stored.data.folds else 0  # both sides of a fold draw on two such lists
@@ -99,5 +96,9 @@ def _source_keys(data: DataSettings, *ignored: str) -> dict[str, object]:
     return data.model_dump(exclude={*DataSettings.model_fields, *ignored} - {"type"})
 
 
-def _labelled(files: list[SplitRow]) -> set[tuple[str, frozenset[str]]]:
+def _paths(files: list[SplitRow]) -> set[object]:
+    return {file.path for file in files}
+
+
+def _labelled(files: list[SplitRow]) -> set[object]:
     return {(file.path, frozenset(map(class_key, file.labels))) for file in files}

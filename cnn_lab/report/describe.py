@@ -52,9 +52,10 @@ def audit_lines(run: RunFolder, settings: Settings) -> Iterator[str]:
 
 
 def corrected_command(run: RunFolder, settings: Settings) -> str:
-    return (
-        f"{run.command('repeat', settings)} {command(f'data.corrections={shown(run.audit_file)}')}"
-    )
+    """It keeps the corrections that this run already had."""
+    tables = [shown(table) for table in (*settings.data.correction_tables, run.audit_file)]
+    value = tables[0] if len(tables) == 1 else f"[{','.join(tables)}]"
+    return f"{run.command('repeat', settings)} {command(f'data.corrections={value}')}"
 
 
 def data_line(settings: Settings, dataset: Dataset) -> str:

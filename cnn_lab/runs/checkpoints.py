@@ -47,8 +47,8 @@ class Folds(NamedTuple):
 
     fold_of: dict[int, int]
     """By an image's key, the fold in which it was held out."""
-    group_of: dict[int, str]
-    """By an image's key, its group, where the features showed it to be a copy."""
+    group_of: dict[str, str]
+    """The groups that the features showed to be copies, each with the one that it joined."""
     heads: list[dict[str, Tensor]]
     """For each fold, the weights of the blocks that learnt without it."""
     suspects: list[Suspect]

@@ -104,7 +104,7 @@ class Result(BaseModel):
     fingerprint: str | None = None
     """Names the content of data that is not files, and so has no `split.csv`."""
     held_out: list[int] | None = None
-    """The validation rows of such data, where they follow another run and not the settings."""
+    """The validation rows of such data, where another run or corrections have shaped them."""
     skipped: list[Skipped] = Field(default_factory=list)
     val: Scores | None = None
     test: Scores | None = None

@@ -25,6 +25,11 @@ class SplitRow(NamedTuple):
     """After cross-validation, the fold in which a training image was held out."""
 
 
+def scored_rows(rows: list[SplitRow]) -> list[SplitRow]:
+    """Most runs do not score their training images, so those need not be at hand."""
+    return [row for row in rows if row.split != "train" or row.fold is not None] or rows
+
+
 def digest_text(digest: int) -> str:
     # With its prefix a digest stays text in a spreadsheet, which would round a number.
     return f"{digest:#018x}"

@@ -4,6 +4,7 @@ import functools
 import importlib
 import operator
 import pkgutil
+from pathlib import Path
 from types import ModuleType
 from typing import Annotated, Any, Literal
 
@@ -35,10 +36,15 @@ class DataSettings(Section):
     """A run whose split to keep. `model.init_from` implies it."""
     cross_validation: Annotated[int, Field(ge=2, le=100)] | None = None
     """Score and audit every training image out of fold, with this many folds, within one run."""
-    corrections: AbsolutePath | None = None
-    """A table with the columns `path` and `correction` (a label or `skip`), such as `audit.csv`."""
+    corrections: AbsolutePath | tuple[AbsolutePath, ...] | None = None
+    """A table of `path` and `correction` (a label or `skip`), such as `audit.csv`; or a list."""
     resize: Resize = "crop"
     """`crop` scales the short side and keeps the centre; `stretch` keeps the whole image."""
+
+    @property
+    def correction_tables(self) -> tuple[Path, ...]:
+        """Later tables win."""
+        return (self.corrections,) if isinstance(self.corrections, Path) else self.corrections or ()
 
     @property
     def selection(self) -> str:

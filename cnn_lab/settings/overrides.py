@@ -38,7 +38,9 @@ def parse(words: Sequence[str], sweep: bool = False) -> Overrides:
                 "as in data.root=photos or optimizer.lr=3e-4."
             )
         key = key.lstrip("+")
-        if key in PATH_KEYS + FOLDER_KEYS or re.fullmatch(r"model\.blocks\.[^.]+\.weights", key):
+        if key == "data.corrections" and re.fullmatch(r"\[.*\]", text):
+            value: Any = [_parse_path(part.strip(), sweep=False) for part in text[1:-1].split(",")]
+        elif key in PATH_KEYS + FOLDER_KEYS or re.fullmatch(r"model\.blocks\.[^.]+\.weights", key):
             value = _parse_path(text, sweep and key not in FOLDER_KEYS)
         elif key == "data.group" and not re.fullmatch(r"[\w,]*", text):
             value = _parse_path(
@@ -103,7 +105,7 @@ def data_words(data: DataSettings) -> list[str]:
     words = [f"data={data.type}"]
     for name, value in own.items():
         key = f"data.{name}"
-        as_typed = key in (*PATH_KEYS, "data.group")
+        as_typed = key in (*PATH_KEYS, "data.group") and isinstance(value, str)
         words.append(f"{key}={value if as_typed else json.dumps(value, ensure_ascii=False)}")
     return words
 

@@ -38,7 +38,7 @@ def margin(shares: np.ndarray, counts: np.ndarray) -> float:
     # A class with one image shows no spread of its own, so the classes are also taken as one.
     size = classes**2 / (1 / counts).sum() + imagined
     share = shares.mean() + (0.5 - shares.mean()) * imagined / size
-    each = shares + (0.5 - shares) * imagined / (imagined + classes * counts)
+    each = shares + (0.5 - shares) * imagined / (imagined + math.sqrt(classes) * counts)
     by_class = (each * (1 - each) / counts).sum() / classes**2 if classes > 1 else 0
     return 100 * Z * math.sqrt(max(share * (1 - share) / size, by_class))
 

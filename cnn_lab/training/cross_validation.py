@@ -26,7 +26,7 @@ from cnn_lab.training.state import CrossValidated, RunState
 STRONGEST_PENALTY = 3.0  # times the features' variance, over the number of classes
 PENALTY_STEP = 10**-0.5
 MOST_PENALTIES = 9
-LEAST_GAIN = 0.002  # in the loss, for which a weaker penalty is still tried
+LEAST_GAIN = 0.005  # in the loss, for which a weaker penalty is still tried
 
 
 class Trial(NamedTuple):
@@ -46,8 +46,8 @@ def cross_validate(plan: Plan, state: RunState, callback: pl.Callback) -> CrossV
     # A head that has seen an image's near copy would flatter its score.
     neighbours = nearest(table.values[0, rows], copies.NEIGHBOURS)
     near, before = copies.by_features(neighbours), dataset.group_names(rows)
-    groups = joined(before, near.pairs)
-    group_of = {k: new for k, old, new in zip(keys, before, groups, strict=True) if old != new}
+    groups = joined(before, *near)
+    group_of = {old: new for old, new in zip(before, groups, strict=True) if old != new}
     fold_of = into_folds(dataset.task.strata(labels), groups, count, data.split_seed)
     held = [fold_of == fold for fold in range(count)]
 

@@ -128,6 +128,7 @@ class FolderRecorder(Recorder):
     def save_folds(self, folds: Folds) -> None:
         checkpoints.save_folds(self.run.folds_checkpoint, folds)
         self.run.write_split(self.plan.dataset.regrouped(folds.group_of).split_rows(folds.fold_of))
+        self.run.write_result(self.state.result)
         if not self.run.audit_file.exists():  # it may hold the user's corrections by now
             write_audit(self.run.audit_file, folds.suspects)
 

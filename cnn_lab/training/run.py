@@ -57,15 +57,16 @@ def _fit(
     plan: Plan, state: RunState, recorder: Recorder, signals: HeldSignals, pruner: Pruner | None
 ) -> Stop | None:
     """Hand the remaining steps to Lightning. Gives what stopped them early, if anything did."""
+    if not state.steps:
+        return None
     try:
         if plan.settings.data.cross_validation:
             outcome = cross_validate(plan, state, StopOnSignal(signals))
             state.adopt(outcome)
             recorder.save_folds(outcome.folds)
-        if state.steps:
-            check_patience(plan, state)
-            data = ImageData(plan.settings, plan.dataset, state.steps, state.table)
-            fit(plan, state.classifier, data, RunCallback(plan, state, recorder, signals, pruner))
+        check_patience(plan, state)
+        data = ImageData(plan.settings, plan.dataset, state.steps, state.table)
+        fit(plan, state.classifier, data, RunCallback(plan, state, recorder, signals, pruner))
     except Stop as stop:
         return stop
     return None

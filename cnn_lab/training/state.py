@@ -73,10 +73,11 @@ class RunState:
             counts=dataset.counts,
             fingerprint=dataset.fingerprint,
             held_out=dataset.splits["val"].tolist()
-            if plan.settings.earlier_runs and not dataset.paths
+            if (plan.settings.earlier_runs or plan.settings.data.corrections) and not dataset.paths
             else None,
             skipped=(earlier and earlier.skipped) or dataset.skipped,
             cached_blocks=cached_blocks,
+            cross_validation=earlier.cross_validation if earlier and checkpoint else None,
             environment=plan.environment,
             resumes=[*earlier.resumes, resumed] if earlier else [],
         )

@@ -41,8 +41,8 @@ def load_dataset(
             raise UserError(
                 f"data.group needs image files, and data={data.type} has none. Remove it."
             )
-        return split.for_training(corrections.on_dataset(source, data.corrections), data, earlier)
-    source = corrections.on_files(source, data.corrections)
+        return split.for_training(source, data, earlier)
+    source = corrections.on_files(source, data.correction_tables)
     if recorded is None:
         return split.for_training(files.load_listed(source, data, size), data, earlier)
     dataset = files.load_recorded(source, size, data.resize, recorded, task, follow_changes)
@@ -64,10 +64,10 @@ def load_for_scoring(data: DataSettings, size: Size, task: "Task") -> "Dataset":
 
     dataset = read_source(data, size)
     if isinstance(dataset, Files):
-        source = corrections.on_files(dataset, data.corrections)
+        source = corrections.on_files(dataset, data.correction_tables)
         dataset = files.load_listed(source, data, size, task.classes)
     else:
-        dataset = corrections.on_dataset(dataset, data.corrections)
+        dataset = corrections.on_dataset(dataset, data.correction_tables)
     rows = dataset.rows
     labels = encode_labels(task, map(dataset.label_names, rows), rows, len(dataset.pixels))
     splits = {"train": rows[:0], "val": rows[:0], "test": rows}

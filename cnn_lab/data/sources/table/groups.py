@@ -13,7 +13,7 @@ _ID_HEADING = re.compile(
     r"[ _.-]?(?P<id>(instance)?u?id|no|nr|num|number|name|code)?",
     re.I,
 )
-LEAST_IDS, LEAST_UNMARKED = 3, 10  # without `id` in its heading, a column of few values is a fact
+LEAST_IDS, LEAST_UNMARKED = 5, 10  # without `id` in its heading, a column of few values is a fact
 
 
 def asked_column(columns: list[Column], data: Csv) -> Column | None:
@@ -27,7 +27,7 @@ def asked_column(columns: list[Column], data: Csv) -> Column | None:
 
 
 def id_column(columns: list[Column], labels: list[Labels]) -> Column | None:
-    """Of those that plainly hold such an id, the one with the largest groups."""
+    """Of those that plainly hold such an id, the one with the largest groups, of ten or more."""
     found = []
     for column in columns:
         if match := _ID_HEADING.fullmatch(column.heading):
@@ -36,8 +36,10 @@ def id_column(columns: list[Column], labels: list[Labels]) -> Column | None:
             # Where each class has one id, it only names the class again.
             finer = len(set(pairs)) > len({label for _, label in pairs})
             if finer and (LEAST_IDS if match["id"] else LEAST_UNMARKED) <= ids < len(pairs):
-                found.append((ids + len(labels) - len(pairs), column.position, column))
-    return min(found)[2] if found else None
+                found.append(
+                    (ids < LEAST_UNMARKED, ids + len(labels) - len(pairs), column.position, column)
+                )
+    return min(found)[-1] if found else None
 
 
 def group_names(column: Column) -> list[str | None]:
