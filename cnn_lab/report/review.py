@@ -24,6 +24,7 @@ from cnn_lab.system.text import command, shown, some
 RARE = 8  # times fewer training images than the largest class
 ENOUGH_TO_MISS = 20  # validation images of a class that is not rare
 GOOD_SCORE_IN_GREY = 97
+LEAST_LEAK = 0.005  # of a split; as many simple pictures match by chance
 FLAT_RANGE = 4  # levels of 255
 MIRROR_SAMPLE, MIRROR_PIXELS = 1000, 2**24
 MIRROR_GAP = 0.1  # the share of images whose look-alike changes class in a mirror
@@ -73,7 +74,8 @@ def _warning(kind: Any, evidence: str, block: str | None = None, **remedy: Any) 
 
 def _leak(outcome: Outcome) -> Iterator[Finding]:
     dataset = outcome.dataset
-    if sentence := leak_sentence(dataset):
+    share = max((dataset.leaked(split).mean() for split in outcome.scored), default=0)
+    if share >= LEAST_LEAK:
         scored = set(
             dataset.group_names(np.concatenate([dataset.splits["val"], dataset.splits["test"]]))
         )
@@ -81,7 +83,7 @@ def _leak(outcome: Outcome) -> Iterator[Finding]:
         # Where most groups are on both sides, only a new cut leaves enough to train on.
         cut_anew = lost > 0.5 and not dataset.leaked("test").any()
         fix = "data.folds=5" if cut_anew else "data.drop_leaks=true"
-        yield _warning("leak", f"{sentence} That flatters the score.", fix=fix)
+        yield _warning("leak", f"{leak_sentence(dataset)} That flatters the score.", fix=fix)
 
 
 def _flat_input(outcome: Outcome) -> Iterator[Finding]:
