@@ -20,7 +20,7 @@ def assert_each_image_was_scored_once(run):
     """The curves come from all processes together, and the final scores from one alone."""
     best = [row for row in run.read_metrics() if row["epoch"] == run.result.best_epoch][-1]
     together = {"loss": best["val/loss"], "accuracy": best["val/accuracy"]}
-    assert together == pytest.approx(run.result.val, rel=1e-5)
+    assert together == pytest.approx({key: run.result.val[key] for key in together}, rel=1e-5)
 
 
 def test_two_processes_train_in_a_sweep_and_resume():
