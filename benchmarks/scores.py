@@ -18,7 +18,7 @@ from PIL import Image, ImageEnhance
 
 import cnn_lab
 from cnn_lab.data import copies
-from cnn_lab.data.images import decode_many
+from cnn_lab.data.images import Decoding, decode_many
 from cnn_lab.data.scan import scan
 from cnn_lab.data.sources import load_for_scoring
 from cnn_lab.settings.size import Size
@@ -114,7 +114,7 @@ def search(root, paths):
         for wanted in (False, True):
             start = time.perf_counter()
             decoded = [
-                each.thumbnail for each in decode_many(files, Size(128, 128), "crop", wanted)
+                each.thumbnail for each in decode_many(files, Decoding(Size(128, 128)), wanted)
             ]
             seconds.append(time.perf_counter() - start)
         thumbnails, start = np.stack(decoded).reshape(-1, 16, 16, 3), time.perf_counter()

@@ -1,4 +1,6 @@
+import itertools
 import os
+import platform
 import shutil
 import subprocess
 import sys
@@ -78,7 +80,8 @@ def test_a_messy_copy_gives_the_same_data_in_the_same_order(tmp_path):
         ("unzipped/unreadable/a.png", "the file is empty"),
     ]
     assert dataset.source_size == "8×8"
-    assert all("validation image" in note for note in dataset.notes)
+    assert dataset.notes[0] == "No image of unreadable can be read, so it is no class."
+    assert all("validation image" in note for note in dataset.notes[1:])
 
 
 def test_links_are_followed_once(tmp_path):
@@ -116,9 +119,74 @@ def test_layouts(tmp_path, folders, counts):
     assert all(f"/{row.labels[0]}/" in row.path for row in dataset.split_rows())
 
 
-@pytest.mark.parametrize("classes", [["car", "train"], ["steam_train", "toy_train"]])
-def test_a_class_may_be_called_train(tmp_path, classes):
-    assert load(make(tmp_path, *classes)).classes == classes
+@pytest.mark.parametrize(
+    "classes",
+    [
+        ["car", "train"],
+        ["steam_train", "toy_train"],
+        [".30-06", ".357 Magnum", ".NET", ".py"],
+        ["masks", "no_masks"],
+        ["day_1", "day_2"],
+    ],
+)
+def test_no_class_vanishes_for_its_name(tmp_path, classes):
+    make(tmp_path, ".git", ".ipynb_checkpoints", ".Trash-1000", f"{classes[0]}/.thumbs", count=1)
+    dataset = load(make(tmp_path, *classes))
+    assert (dataset.classes, len(dataset.rows)) == (classes, 10 * len(classes))
+    assert not any("hidden" in note for note in dataset.notes)
+
+
+def test_an_unknown_hidden_folder_is_named(tmp_path):
+    assert "1 hidden folder: .rejected" in load(make(tmp_path, "a", "b", ".rejected")).notes[0]
+
+
+@pytest.mark.parametrize(
+    ("folders", "found", "counts"),
+    [
+        ("train/ok test/ok test/bent ground_truth/bent", "splits.*ground truth", (10, 0, 20)),
+        ("Fold1/ok Fold1/bent Fold2/ok Fold2/bent", "folds", (40, 0, 0)),
+        ("site_a/ok site_a/bent site_b/ok site_b/bent", "parts of one set", (40, 0, 0)),
+        ("images/ok images/bent masks/ok masks/bent", "ground truth", (20, 0, 0)),
+    ],
+)
+def test_folders_that_are_not_classes_are_refused(tmp_path, folders, found, counts):
+    make(tmp_path, *folders.split())
+    with pytest.raises(UserError, match=rf"{found}.*bent.*data\.class_depth=2.*data\.root="):
+        load(tmp_path)
+    dataset = load(tmp_path, class_depth=2, val_fraction=0)
+    assert (dataset.classes, tuple(dataset.counts.values())) == (["bent", "ok"], counts)
+    assert len(load(tmp_path, class_depth=1).classes) > 1
+
+
+@pytest.mark.parametrize(
+    ("image", "side_file"),
+    [
+        ("scan ({}).png", "scan ({})_mask.png"),
+        ("scan ({}).png", "scan ({})_mask_1.png"),
+        ("{}.png", "thumb_{}.jpg"),
+        ("IMG{}.png", "IMG{}-Segmentation.png"),
+        ("images/{}.png", "masks/{}.png"),
+        ("{}.png", "Thumbnails/{}.png"),
+    ],
+)
+def test_masks_and_thumbnails_are_left_out(tmp_path, image, side_file):
+    for label, number, name in itertools.product("ab", range(3), (image, side_file)):
+        (path := tmp_path / label / name.format(number)).parent.mkdir(parents=True, exist_ok=True)
+        Image.fromarray(noise(str(path))).save(path)
+    dataset = load(tmp_path, val_fraction=0)
+    assert set(paths(dataset, "train")) == {
+        f"{c}/{image.format(n)}" for c in "ab" for n in range(3)
+    }
+    assert len(dataset.skipped) == 6 and "data.side_files=keep" in dataset.notes[0]
+    assert len(load(tmp_path, side_files="keep").rows) == 12
+
+
+def test_files_that_only_look_like_side_files_are_kept_and_named(tmp_path):
+    make(tmp_path, "a", "b", count=2)
+    for file in list(tmp_path.glob("*/*")):
+        Image.fromarray(noise(str(file))).save(file.with_stem(f"{file.stem}_roi"))
+    dataset = load(tmp_path)
+    assert len(dataset.rows) == 8 and "4 files have another image's name" in dataset.notes[0]
 
 
 def test_classes_match_across_splits_by_name(tmp_path):
@@ -279,11 +347,27 @@ def test_a_warm_start_writes_nothing_and_a_damaged_cache_is_rebuilt(tmp_path, ho
         assert_true_to_files(load(root), root)
 
 
-def test_the_cache_of_a_deleted_folder_goes(tmp_path, home):
+@pytest.mark.parametrize("pattern", ["*.pixels", "*.thumbnails", "result.npz"])
+def test_zeros_in_a_cache_are_noticed(tmp_path, home, pattern):
+    root = make(tmp_path / "root", "a", "b", count=100)
+    before = contents(load(root))
+    with next(home.rglob(pattern)).open("r+b") as file:
+        file.seek(200)
+        file.write(bytes(50))
+    dataset = load(root)
+    assert contents(dataset) == before
+    assert_true_to_files(dataset, root)
+
+
+@pytest.mark.parametrize(("machine", "left"), [(platform.node(), 1), ("another node", 2)])
+def test_the_cache_of_a_deleted_folder_goes_on_its_own_machine(
+    tmp_path, home, monkeypatch, machine, left
+):
     load(make(tmp_path / "old", "a", "b"))
     shutil.rmtree(tmp_path / "old")
+    monkeypatch.setattr(platform, "node", lambda: machine)
     load(make(tmp_path / "new", "a", "b"))
-    assert len(list(home.rglob("*.pixels"))) == 1
+    assert len(list(home.rglob("*.pixels"))) == left
 
 
 BUILD = """
@@ -319,7 +403,7 @@ def test_an_unusable_home_and_a_cache_too_large_are_refused(tmp_path, home):
     with pytest.raises(UserError, match="CNN_LAB_HOME"):
         load(root)
     home.unlink()
-    with pytest.raises(UserError, match=r"GB free\. Lower model\.image_size"):
+    with pytest.raises(UserError, match=r"B free\. Lower model\.image_size"):
         load(root, size=10**7)
 
 

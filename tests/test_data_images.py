@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from cnn_lab.data.images import UnreadableImage, decode, decode_many
+from cnn_lab.data.images import Decoding, UnreadableImage, decode, decode_many
 from cnn_lab.settings.size import Size
 
 COLOURS = np.array([[(200, 30, 30), (30, 200, 30)], [(30, 30, 200), (220, 220, 40)]], np.uint8)
@@ -92,7 +92,7 @@ def test_transparency_goes_over_white(tmp_path):
     Image.new("P", (8, 8), 0).save(tmp_path / "palette.gif", transparency=0)
     Image.new("I;16", (8, 8), 500).save(tmp_path / "deep.png", transparency=500)
     assert all(
-        (each.pixels == 255).all() for each in decode_many(tmp_path.iterdir(), Size.of(8), "crop")
+        (each.pixels == 255).all() for each in decode_many(tmp_path.iterdir(), Decoding(Size.of(8)))
     )
     half = decode(Image.new("RGBA", (8, 8), (0, 0, 0, 128)), 8, "crop")
     assert (half == 127).all()
@@ -119,9 +119,9 @@ def test_arrays_of_each_usual_type_agree():
 @pytest.mark.parametrize(
     ("source", "reason"),
     [
-        (np.zeros((3, 8, 8), np.uint8), "height × width"),
+        (np.zeros((3, 8, 8), np.uint8), "move the bands last"),
         (np.full((8, 8, 3), -1.5), "run from -1.5"),
-        (np.full((8, 8, 3), np.nan), "nan"),
+        (np.full((8, 8, 3), np.nan), "NaN"),
         (np.zeros((0, 8, 3), np.uint8), "limits"),
         (7, "not a path"),
     ],
@@ -144,7 +144,7 @@ def test_unreadable_files_give_their_reason_in_order(tmp_path):
         (tmp_path / name).write_bytes(content)
     names = [*contents, "no such file"]
     for name, result in zip(
-        names, decode_many(map(tmp_path.joinpath, names), Size.of(8), "crop"), strict=True
+        names, decode_many(map(tmp_path.joinpath, names), Decoding(Size.of(8))), strict=True
     ):
         assert result.pixels.shape == (8, 8, 3) if name == "fine" else name in str(result)
 
@@ -171,7 +171,7 @@ def test_many_sources_are_streamed():
             taken.append(1)
             yield np.full((4, 4), len(taken) % 256, np.uint8)
 
-    results = decode_many(endless(), Size.of(4), "crop")
+    results = decode_many(endless(), Decoding(Size.of(4)))
     assert [next(results).pixels[0, 0, 0] for _ in range(200)] == list(range(1, 201))
 
 
@@ -181,7 +181,7 @@ def test_copies_share_a_digest_at_any_size_whatever_their_metadata(tmp_path):
     photo.save(tmp_path / "b.jpg", comment="from my holiday")
     photo.rotate(90).save(tmp_path / "c.jpg")
     paths = sorted(tmp_path.iterdir())
-    small, large = ([d.digest for d in decode_many(paths, Size.of(s), "crop")] for s in (32, 300))
+    small, large = ([d.digest for d in decode_many(paths, Decoding(Size.of(s)))] for s in (32, 300))
     assert small == large
     assert small[0] == small[1] != small[2]
 

@@ -47,6 +47,13 @@ def labels(dataset):
         ",id,label,width\n1,4,cat,3\n2,3,sea lion,3\n3,2,dog,3\n4,1,cat,3\n",
         'path,label,remark\n{images}/1.png,cat,"a,\nb"\nC:\\pets\\images\\2.png,dog,\n'
         "/kaggle/images/3.png,sea lion,\npath,label,remark\n4.png,cat,\n4.png,cat,again\n",
+        '"1.png" ,"cat"\n"2.png" , "dog" \n"3.png" ,"sea lion"\n"4.png" ,"cat"\n',
+        f'id\tlabel\tnote\n1\tcat\t"Rex" at home\n2\tdog\t{"x" * 200_000}\n3\tsea lion\n4\tcat\n',
+        "image,label\n7,1.png,cat\n8,2.png,dog\n9,3.png,sea lion\n10,4.png,cat\n",
+        "image,label\n1.png,cat,0.9\n2.png,dog,0.8\n3.png,sea lion,1\n4.png,cat,0.7\n",
+        "image,choice\n/data/upload/7/0a1b2c3d-1.png,cat\n"
+        "/data/local-files/?d=pets%2Fimages/2.png,dog"
+        "\nhttps://tool.example/images/3.png?token=a,sea lion\ns3://bucket/images/4.png,cat\n",
         "id,cat,dog,sea lion\n1,1,0,0\n2,0,1.0,\n3,FALSE,no,x\n4,1.0e+00,0,0\n",
     ],
 )
@@ -62,9 +69,14 @@ def test_single_label_tables(load, text):
         "file,labels\n1.png,cat|dog\n2.png,dog\n3.png,\n4.png,cat\n",
         "file,labels\n1.png,dog; cat\n2.png,dog\n3.png,\n4.png,cat;cat\n",
         'file,labels\n1.png,"cat, dog"\n2.png,dog\n3.png,NaN\n4.png,cat\n',
-        "file,labels\n1.png,cat,dog\n2.png,dog\n3.png\n4.png,cat\n",
         "file,labels\n1.png,\"['cat', 'dog']\"\n2.png,['dog']\n3.png,[]\n4.png,['cat']\n",
         "file,label1,label2\n1.png,cat,dog\n2.png,dog,\n3.png,,\n4.png,,cat\n",
+        "4\ncat dog \n1.png  1  1\n2.png -1  1\n3.png -1 -1\n4.png  1 -1\n",
+        "id,cat,dog\n1,+1,1.0\n2,-1,1\n3,-1.0,−1\n4,1,-1\n",
+        'id\tchoice\n1\t{{"choices": ["cat", "dog"]}}\n2\tdog\n3\t\n4\t{{"cat": true, "dog": false}}',
+        'id\ttags\n1\t[{{"id": 3, "label": "cat"}}, {{"label": "d\\u006fg"}}]'
+        '\n2\t("dog",)\n3\t[]\n4\tcat',
+        "id,tags\n1,['cat' 'dog']\n2,[dog]\n3,[]\n4,['cat']\n",
         "id;dog;cat;owner\n1;1;1,00;Al\n2;1;0;Bo\n3;0;0;Cy\n4;0;1;Di\n",
     ],
 )
@@ -106,6 +118,19 @@ def test_numbers_as_labels_are_not_taken_for_ids(load):
         ("id,label\n1,cat\n2,dog\n1,dog\n", "lines 2 and 4.*data.multi_label"),
         ('id,label\n1,cat\n2,"dog\n3,cat\n', "line 3.*quotation mark"),
         ("id,label,split\n1,a,train\n2,b,train\n3,a,tset\n", "line 4: 'tset'"),
+        (
+            "file,labels\n1.png,cat,dog\n2.png,dog\n",
+            r"line 2 has more cells.*label_columns=\[2,3\]",
+        ),
+        ("1.png,71,cat\n2.png,72,dog\n3.png,73,cat\n4.png,74,dog\n", r"label_columns=3\."),
+        ("file,no,kind\n1.png,71,cat\n2.png,72,dog\n3.png,73,cat\n", r"label_columns=kind\."),
+        ("file,label,weight\n1.png,,3\n2.png,,4\n", "label of .* is empty"),
+        ("file,is_valid\n1.png,True\n2.png,False\n", "no labels"),
+        ("id,a,b\n1,1,0\n2,,1\n3,-1,1\n", "line 4: a is -1.*data.uncertain"),
+        ("id,a\n1,1\n2,0\n3,-1\n", "line 4: a is -1.*data.uncertain"),
+        ("id,label,split\n1,a,0\n2,b,0\n3,a,1\n4,b,1\n", "which value of split means training"),
+        ('id\tlabel\n1\t{{"a": "x", "b": "y"}}\n2\tb\n', "Which part of the cell"),
+        ("image,label\nhttp://tool.example/other/1.png,a\n", "tool.example/other/1.png"),
         ("image,photo,label\n1.png,2.png,a\n3.png,4.png,b\n", "data.file_column"),
     ],
 )
@@ -148,9 +173,54 @@ def test_skipped_rows_are_listed_by_line(load):
     assert [file.reason[:6] for file in dataset.skipped] == ["line 4", "line 5"]
 
 
-def test_a_split_column_is_followed(load):
-    dataset = load("id,kind,Split\n1,a,train\n2,b,Train\n3,a,valid\n4,b,test\n5,a,test\n")
-    assert dataset.counts == {"train": 2, "val": 1, "test": 2}
+@pytest.mark.parametrize("classes", [["label", *"ababa"], ["a,b", *["1,0", "0,1"] * 2, "1,0"]])
+@pytest.mark.parametrize(
+    ("cells", "counts"),
+    [
+        ("Split train Train training valid test", (3, 1, 1)),
+        ("phase train train train val val", (3, 2, 0)),
+        ("is_valid False False False True True", (3, 2, 0)),
+        ("IsTest 0 0 0 0 1", (4, 0, 1)),
+        ("is_training_image 1 1 1 1 0", (4, 1, 0)),
+        ("train yes yes yes no no", (3, 2, 0)),
+        ("val,test 0,0 0,0 0,0 1,0 0,1", (3, 1, 1)),
+        ("partition 0 0 0 1 2", (3, 1, 1)),
+        ("split True True True True False", (4, 1, 0)),
+    ],
+)
+def test_a_split_column_is_followed_and_is_no_class(load, classes, cells, counts):
+    rows = zip(["id", *"12345"], classes, cells.split(), strict=True)
+    dataset = load("\n".join(map(",".join, rows)))
+    assert (dataset.classes, tuple(dataset.counts.values())) == (["a", "b"], counts)
+    assert f"the split from {cells.split()[0].replace(',', ', ')} (" in dataset.notes[0]
+
+
+def test_a_train_among_vehicles_is_a_class(load):
+    text = "id,bus,car,train\n1,1,0,0\n2,0,1,0\n3,0,0,1\n4,0,0,1\n5,0,0,1\n"
+    assert load(text).classes == ["bus", "car", "train"]
+    unclear = text + "6,1,1,1\n"
+    with pytest.raises(UserError, match=r"a class or the split.*data\.split_column=none"):
+        load(unclear)
+    assert load(unclear, split_column="none").classes == ["bus", "car", "train"]
+
+
+@pytest.mark.parametrize(
+    ("meaning", "third", "alone"),
+    [("positive", "a+b", "1"), ("negative", "b", "0"), ("skip", 0, 0)],
+)
+def test_uncertain_findings_mean_what_the_user_says(load, meaning, third, alone):
+    text = "id,a,b\n1,1.0,\n2,,1.0\n3,-1.0,1.0\n4,0.0,\n"
+    several = labels(load(text, uncertain=meaning))
+    assert several.pop("3", 0) == third and several == {"1": "a", "2": "b", "4": ""}
+    single = labels(load(text, uncertain=meaning, label_columns="a"))
+    assert single.pop("3", 0) == alone and single == {"1": "1", "2": "0", "4": "0"}
+    assert load(text, uncertain="class", label_columns="a").classes == ["0", "1", "-1"]
+
+
+def test_columns_with_no_heading_are_named_by_number(load):
+    text = "1.png,cat,dog\n2.png,dog\n3.png\n4.png,cat\n"
+    assert labels(load(text, label_columns=[2, 3])) == SEVERAL
+    assert labels(load(text, label_columns=2)) == {"1": "cat", "2": "dog", "4": "cat"}
 
 
 def test_a_recorded_multi_label_split_needs_no_table(load, tmp_path):

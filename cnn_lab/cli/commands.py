@@ -91,7 +91,7 @@ def resume_command(arguments: Namespace) -> int:
 
 def repeat_command(arguments: Namespace) -> int:
     composer, overrides = _composer(arguments), parse(arguments.overrides)
-    stored = RunFolder(arguments.run).read_settings(arguments.trust_code)
+    stored = RunFolder(arguments.run).settings_to_repeat(arguments.trust_code)
     return _status(api.start_run(composer.revise(stored, overrides), overrides, composer))
 
 

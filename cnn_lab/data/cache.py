@@ -1,44 +1,69 @@
 """Decoded images, kept in the data home as memory-mapped arrays.
 
 A folder's cache is an index, with files of pixels and thumbnails that only grow, so a job may train
-on it while another adds to it. The index is replaced last, so a kill loses only work.
+on it while another adds to it. The index is replaced last, so a kill loses only work. It holds each
+row's checksum, so damage costs only time.
 """
 
 import hashlib
 import json
 import mmap
 import os
+import platform
 import secrets
 import shutil
 import time
-from collections.abc import Callable, Iterable, Iterator
+import zlib
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 
-from cnn_lab.data.home import writing
-from cnn_lab.data.images import THUMBNAIL, Decoded, decode_many
-from cnn_lab.settings.data import Resize
+from cnn_lab.data.home import only_if_idle, writing
+from cnn_lab.data.images import THUMBNAIL, Decoded, Decoding, decode_many
+from cnn_lab.data.images.pixels import NeedsBands
+from cnn_lab.data.images.scale import NeedsRange, Range
 from cnn_lab.settings.size import Size
 from cnn_lab.system.console import progress_bar
 from cnn_lab.system.errors import UserError
 from cnn_lab.system.storage import atomic_write, data_home, write_text
+from cnn_lab.system.text import in_bytes
 
-VERSION = 1
+VERSION = 2
 """Raise this when the decoder's pixels or the index change."""
 _SECONDS_BETWEEN_SAVES = 20
+_SAMPLED_ROWS = 64
+_UNUSED_SECONDS = 30 * 24 * 3600
 
 
 class Entry(NamedTuple):
     stamp: str
     row: int = -1
+    checksum: int = 0
     digest: int = 0
     width: int = 0
     height: int = 0
+    bands: int = 0
+    extent: Range | None = None
     problem: str | None = None
     """Why the file has no row."""
+    needs_bands: bool = False
+    range: str | None = None
+    """The range that it was decoded with, where another would give another result."""
+
+    def serves(self, current: str, decoding: Decoding) -> bool:
+        measuring = decoding.range == "unknown" and not self.problem
+        return self.stamp == current and (measuring or self.range in (None, repr(decoding.range)))
+
+
+class Cached(NamedTuple):
+    """The arrays may hold rows that no entry names."""
+
+    pixels: np.ndarray
+    thumbnails: np.ndarray
+    entries: list[Entry]
 
 
 def stamp(path: str | Path) -> str:
@@ -50,36 +75,55 @@ def stamp(path: str | Path) -> str:
     return f"{status.st_size}-{status.st_mtime_ns}-{status.st_ctime_ns}"
 
 
-def cached_files(
-    root: Path, paths: list[str], size: Size, resize: Resize
-) -> tuple[np.ndarray, np.ndarray, list[Entry]]:
-    """The pixels, the thumbnails, and each path's entry. The arrays may hold unnamed rows."""
+def cached_files(root: Path, paths: list[str], decoding: Decoding) -> Cached:
     stamps = {path: stamp(_joined(root, path)) for path in paths}
-    with _claimed(root, size, resize) as folder:
-        cache = _FileCache(folder, size)
+    # One cache serves every range, since most sets have no image that depends on it.
+    how = [decoding.resize, *map(str, decoding.bands or ())]
+    how += ["per_image"] * (decoding.range == "per_image")
+    with _claimed(root, decoding.size, "-".join(how)) as folder:
+        cache = _FileCache(folder, decoding.size)
         known = cache.entries
-        changed = {p: s for p, s in stamps.items() if p not in known or known[p].stamp != s}
+        changed = {
+            p: s for p, s in stamps.items() if not (p in known and known[p].serves(s, decoding))
+        }
         if changed:
-            cache.drop_stale(root)
-            cache.add(root, changed, resize)
-        return *cache.arrays(), [cache.entries[path] for path in paths]
+            cache.drop_stale(root, changed)
+            cache.add(root, changed, decoding)
+        return Cached(*cache.arrays(), [cache.entries[path] for path in paths])
 
 
 def cached_array(
     root: Path, version: str, count: int, size: Size, make: Callable[[], Iterable[np.ndarray]]
 ) -> np.ndarray:
-    """The `count` images that `make` yields, made again only when `version` changes."""
+    """The `count` images that `make` yields, made again for another `version` or after damage."""
     with _claimed(root, size, "array") as folder:
-        file = folder / f"{_short_hash(version)}.pixels"
-        if not file.is_file() or file.stat().st_size != count * size.pixels * 3:
+        file, record = folder / f"{_short_hash(version)}.pixels", folder / "stamp"
+        if not (record.is_file() and record.read_bytes() == stamp(file).encode()):
             _remove_all_but(file)
             _check_room(folder, count, size)
             with atomic_write(file) as output:
                 output.writelines(pixels.tobytes() for pixels in make())
+            write_text(record, stamp(file))
         return _mapped(file, count, size)
 
 
-def one_by_one(pixels: np.ndarray, rows: np.ndarray) -> Iterator[np.ndarray]:
+def cached_result(
+    root: Path, given: Iterable[np.ndarray], compute: Callable[[], Sequence[np.ndarray]]
+) -> list[np.ndarray]:
+    """What `compute` gives for a folder. It is kept until the `given` arrays are others."""
+    key = " ".join(hashlib.sha256(array.data).hexdigest() for array in given)
+    with _claimed(root, THUMBNAIL, "result") as folder:
+        # A zip file's checksums, and its reader's many errors, tell of any damage.
+        with suppress(Exception), np.load(folder / "result.npz") as stored:
+            if stored["key"] == key:
+                return [stored[name] for name in stored.files if name != "key"]
+        arrays = list(compute())
+        with atomic_write(folder / "result.npz") as file:
+            np.savez(file, *arrays, key=key)
+        return arrays
+
+
+def one_by_one(pixels: np.ndarray, rows: Iterable[int]) -> Iterator[np.ndarray]:
     """A copy of each row. Mapped pages are given back on the way, so one pass takes no memory."""
     mapping = getattr(pixels.base, "base", None)
     for number, row in enumerate(rows):
@@ -101,14 +145,31 @@ class _FileCache:
         if not whole:
             self.entries = {}
             self._start_files()
+        else:
+            self._verify(untouched=stored.get("stamps") == self._stamps())
+
+    def _verify(self, untouched: bool) -> None:
+        """Files that nothing has written to since the index are only sampled."""
+        rows = {e.row: (path, e.checksum) for path, e in self.entries.items() if not e.problem}
+        sample = list(rows)[:: 1 + len(rows) // _SAMPLED_ROWS]
+        if untouched and not self._damaged(sample, rows):
+            return
+        for path in self._damaged(list(rows), rows):
+            del self.entries[path]
+        self._save()
+
+    def _damaged(self, some: list[int], rows: dict[int, tuple[str, int]]) -> list[str]:
+        read = zip(some, *(one_by_one(array, some) for array in self.arrays()), strict=True)
+        return [rows[row][0] for row, *arrays in read if _checksum(arrays) != rows[row][1]]
 
     def arrays(self) -> tuple[np.ndarray, np.ndarray]:
         pixels, thumbnails = (_mapped(file, self.rows, size) for file, size in self._parts())
         return pixels, thumbnails
 
-    def drop_stale(self, root: Path) -> None:
+    def drop_stale(self, root: Path, changed: Collection[str]) -> None:
         """Forget changed files, and copy the rest afresh once they fill under two thirds."""
-        self.entries = {p: e for p, e in self.entries.items() if e.stamp == stamp(_joined(root, p))}
+        kept = ((path, entry) for path, entry in self.entries.items() if path not in changed)
+        self.entries = {p: e for p, e in kept if e.stamp == stamp(_joined(root, p))}
         live = {path: entry for path, entry in self.entries.items() if entry.problem is None}
         if 3 * len(live) < 2 * self.rows:
             old = self.arrays()
@@ -120,18 +181,23 @@ class _FileCache:
             self._save()
         _remove_all_but(self.file)
 
-    def add(self, root: Path, stamps: dict[str, str], resize: Resize) -> None:
+    def add(self, root: Path, stamps: dict[str, str], decoding: Decoding) -> None:
         _check_room(self.folder, len(stamps), self.size)
         sources = (_joined(root, path) for path in stamps)
-        results, saved = decode_many(sources, self.size, resize, thumbnails=True), time.monotonic()
+        results, saved = decode_many(sources, decoding, thumbnails=True), time.monotonic()
         with self._appending() as files, progress_bar("Decoding images", len(stamps)) as advance:
             for (path, current), result in zip(stamps.items(), results, strict=True):
                 if isinstance(result, Decoded):
-                    entry = Entry(current, -1, result.digest, result.width, result.height)
-                    self._append(files, path, entry, [result.pixels, result.thumbnail])
+                    pixels, *facts, thumbnail = result
+                    arrays, used = [pixels, thumbnail], result.extent and repr(decoding.range)
+                    entry = Entry(current, -1, _checksum(arrays), *facts, range=used)  # type: ignore
+                    self._append(files, path, entry, arrays)
                 else:
                     self.entries[path] = Entry(
-                        "" if result.passing else current, problem=str(result)
+                        "" if result.passing else current,
+                        problem=str(result),
+                        needs_bands=isinstance(result, NeedsBands),
+                        range=repr(decoding.range) if isinstance(result, NeedsRange) else None,
                     )
                 advance(1)
                 if time.monotonic() - saved > _SECONDS_BETWEEN_SAVES:
@@ -169,7 +235,14 @@ class _FileCache:
             for file in files:
                 os.fsync(file.fileno())
         stored = {"file": self.file.name, "rows": self.rows, "entries": self.entries}
-        write_text(self.index, json.dumps(stored))
+        write_text(self.index, json.dumps(stored | {"stamps": self._stamps()}))
+
+    def _stamps(self) -> list[str]:
+        return [stamp(file) for file, _ in self._parts()]
+
+
+def _checksum(arrays: list[Any]) -> int:
+    return zlib.crc32(arrays[1].data, zlib.crc32(arrays[0].data))
 
 
 @contextmanager
@@ -181,16 +254,21 @@ def _claimed(root: Path, size: Size, kind: str) -> Iterator[Path]:
         if not (folder / "source").is_file():
             _remove_orphans(folder.parent)
             folder.mkdir(exist_ok=True)
-            with atomic_write(folder / "source") as file:
-                file.write(source)
+        with suppress(OSError):  # its time says when the cache was last used
+            (folder / "source").write_bytes(platform.node().encode() + b"\0" + source)
         yield folder
 
 
 def _remove_orphans(caches: Path) -> None:
+    """In a shared home, another machine's data cannot be seen from here, so time decides."""
     for record in list(caches.glob("*/source")):
         with suppress(OSError):
-            if not Path(os.fsdecode(record.read_bytes())).exists():
-                shutil.rmtree(record.parent)
+            machine, _, source = record.read_bytes().rpartition(b"\0")
+            unused = time.time() - record.stat().st_mtime > _UNUSED_SECONDS
+            gone = not Path(os.fsdecode(source)).exists()
+            if gone if machine == platform.node().encode() else unused:
+                with only_if_idle(record.parent):
+                    shutil.rmtree(record.parent)
 
 
 def _remove_all_but(keep: Path) -> None:
@@ -205,8 +283,8 @@ def _check_room(folder: Path, count: int, size: Size) -> None:
     needed, free = count * size.pixels * 3, shutil.disk_usage(folder).free
     if needed > free:
         raise UserError(
-            f"{count:,} images of {size} px need {needed / 1e9:.1f} GB in {folder.parent}, which "
-            f"has {free / 1e9:.1f} GB free. Lower model.image_size, or set CNN_LAB_HOME elsewhere."
+            f"{count:,} images of {size} px need {in_bytes(needed)} in {folder.parent}, which "
+            f"has {in_bytes(free)} free. Lower model.image_size, or set CNN_LAB_HOME elsewhere."
         )
 
 

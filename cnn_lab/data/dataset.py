@@ -38,6 +38,14 @@ class Dataset:
     """The setting that names the data, as messages show it."""
     source_size: str = ""
     """The images' size before resizing, in words for the run's first lines."""
+    aspects: np.ndarray = field(default_factory=lambda: np.ones(1))
+    """The images' widths over their heights before resizing, in no order."""
+    bands: Mapping[int, int] = field(default_factory=dict)
+    """How many images have each number of bands or pages."""
+    extents: Mapping[int, tuple[float, float]] = field(default_factory=dict)
+    """By row, where the values of an image of more than 8 bits lie."""
+    measured_range: tuple[float, float] | None = None
+    """What `data.range` was found to be, where it was not given."""
     notes: list[str] = field(default_factory=list)
     """Sentences on what a careful person would check: duplicates, conflicts, guesses made."""
     trained_groups: frozenset[str] = frozenset()
@@ -74,6 +82,11 @@ class Dataset:
         """With some groups joined to others."""
         groups = self.group_names(np.arange(len(self.pixels)))
         return replace(self, groups=[renamed.get(name, name) for name in groups])
+
+    def shares_scored_group(self) -> np.ndarray:
+        """For each training image, whether its group is also in the validation or test split."""
+        scored = set(self.group_names(np.concatenate([self.splits["val"], self.splits["test"]])))
+        return np.array([name in scored for name in self.group_names(self.splits["train"])], bool)
 
     def leaked(self, split: SplitName) -> np.ndarray:
         """For each image of the user's own `split`, whether its group is also trained on."""

@@ -2,7 +2,7 @@
 
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 
 import filelock
@@ -15,13 +15,22 @@ def writing(target: Path) -> Iterator[None]:
     """Be the only process that works on `target`, a path in the data home."""
     try:
         target.parent.mkdir(parents=True, exist_ok=True)
-        with filelock.FileLock(target.with_name(f".{target.name}.lock")):
+        with _lock(target):
             yield
     except OSError as error:
         raise UserError(
             f"Cannot write {target}: {error.strerror or error}. "
             "Make room there, or set CNN_LAB_HOME to another folder."
         ) from error
+
+
+def only_if_idle(target: Path) -> AbstractContextManager[object]:
+    """As `writing`, but it raises an `OSError` where that would wait."""
+    return _lock(target).acquire(blocking=False)
+
+
+def _lock(target: Path) -> filelock.BaseFileLock:
+    return filelock.FileLock(target.with_name(f".{target.name}.lock"))
 
 
 @contextmanager

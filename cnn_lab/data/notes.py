@@ -49,6 +49,13 @@ def leak_sentence(dataset: Dataset) -> str | None:
     return f"{' and '.join(parts)} have a copy, or others of their group, in training."
 
 
+def on_lost_classes(listed: list[SplitRow], classes: list[str]) -> list[str]:
+    kept = set(map(class_key, classes))
+    names = {name for file in listed for name in file.labels}
+    lost = sorted(name for name in names if class_key(name) not in kept)
+    return [f"No image of {some(lost, 10)} can be read, so it is no class."] if lost else []
+
+
 def on_spellings(pairs: list[tuple[SplitRow, Entry]], classes: list[str]) -> list[str]:
     usual = {class_key(name): name for name in classes}
     written = sorted({name for file, _ in pairs for name in file.labels})

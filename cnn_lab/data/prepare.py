@@ -1,6 +1,5 @@
 """Load a run's data, and make the choices that its settings leave to the data."""
 
-import re
 from dataclasses import replace
 
 import numpy as np
@@ -26,7 +25,7 @@ SMALLEST_SIDE = 140
 def prepare(
     settings: Settings, stored: RunFolder | None = None, in_sweep: bool = False
 ) -> tuple[Settings, Dataset]:
-    """Settings with no `auto` size or loss, and their data. It follows the split of `stored`."""
+    """The data, in the split of `stored`, and settings whose size, range and loss are chosen."""
     if settings.model.image_size == "auto":
         model = settings.model.model_copy(update={"image_size": _side_for(settings)})
         settings = settings.model_copy(update={"model": model})
@@ -38,6 +37,9 @@ def prepare(
             dataset.labels[np.concatenate([dataset.splits["train"], dataset.splits["val"]])]
         )
         dataset = replace(dataset, task=dataset.task.ranked_by(settings.trainer.metric, counts))
+    if dataset.measured_range:
+        data = settings.data.model_copy(update={"range": dataset.measured_range})
+        settings = settings.model_copy(update={"data": data})
     if isinstance(settings.loss, AutoLoss):
         settings = settings.model_copy(update={"loss": dataset.task.choose_loss(settings.loss)})
     return settings, dataset
@@ -50,10 +52,7 @@ def _side_for(settings: Settings) -> int:
     else:
         images = source.counts["train"]
     side = next((side for most, side in SIDES.items() if images <= most), SMALLEST_SIDE)
-    # A transformer sees only whole patches, and timm's names give their side.
-    named = re.search(r"patch(\d+)", getattr(settings.model.blocks[0], "model", ""))
-    patch = int(named[1]) if named else 1
-    return round(side / patch) * patch
+    return round(side / settings.model.patch_side) * settings.model.patch_side
 
 
 def _load_new(settings: Settings, recorded: list[SplitRow] | None, in_sweep: bool) -> Dataset:
@@ -62,7 +61,11 @@ def _load_new(settings: Settings, recorded: list[SplitRow] | None, in_sweep: boo
     dataset = (load_shared if in_sweep else load_dataset)(data, size, earlier=settings.earlier_runs)
     if recorded and [row[:3] for row in recorded] != [row[:3] for row in dataset.split_rows()]:
         # The data changed after the sweep's check.
-        return replace(load_dataset(data, size, recorded), skipped=dataset.skipped)
+        found = dataset.measured_range
+        followed = load_dataset(
+            data.model_copy(update={"range": data.range or found}), size, recorded
+        )
+        return replace(followed, skipped=dataset.skipped, measured_range=found)
     return dataset
 
 

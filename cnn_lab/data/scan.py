@@ -21,6 +21,13 @@ _SYSTEM_NAMES = {
     *("__macosx", "__pycache__", "thumbs.db", "@eadir", "$recycle.bin", "lost+found"),
     "system volume information",
 }
+_TOOL_FOLDER = re.compile(
+    r"\.(git|svn|hg|bzr|dvc|[tn]ox|v?env|vs|idea|vscode|npm|ssh|tmp|old|bak|cache|ipynb_checkpoints"
+    r"|thumb.*|d?trash.*|apple.*|spotlight.*|temporary.*|document.*|picasa.*|fseventsd|sync|st(folder|versions)"
+    r"|[_@].*|.*_cache)",
+    re.I,
+)
+_CLASS_WITH_A_DOT = re.compile(r"\.(\d.*|.* .*|[A-Z]+|\w{1,3})")  # .22, .45 ACP, .NET, .jpg
 
 
 def find_images(folder: Path) -> Iterator[Path]:
@@ -30,8 +37,11 @@ def find_images(folder: Path) -> Iterator[Path]:
     return (folder / path for path in natsorted(scan(folder)))
 
 
-def scan(root: Path) -> list[str]:
-    """The images' paths, relative to `root` and with forward slashes. Each folder is read once."""
+def scan(root: Path, hidden: list[str] | None = None) -> list[str]:
+    """The images' paths, relative to `root` and with forward slashes. Each folder is read once.
+
+    `hidden` is given the folders that were passed over, unless a known tool made them.
+    """
     found: list[str] = []
     real_root = root.resolve()
     seen = set(real_root.parents)
@@ -43,8 +53,13 @@ def scan(root: Path) -> list[str]:
         seen.add(folder)
         for entry in _entries(folder):
             if not _is_folder(entry):
-                if _is_image(entry):
+                if entry.name[0] != "." and _is_image(entry):
                     found.append(prefix + entry.name)
+            elif _TOOL_FOLDER.fullmatch(entry.name):
+                pass
+            elif entry.name[0] == "." and not _CLASS_WITH_A_DOT.fullmatch(entry.name):
+                if hidden is not None:
+                    hidden.append(prefix + entry.name)
             elif entry.is_symlink():  # last, so that a folder is found under its own name
                 waiting.append((f"{prefix}{entry.name}/", Path(entry).resolve()))
             else:
@@ -67,9 +82,7 @@ def require_folder(root: Path) -> None:
 def _entries(folder: Path) -> list[os.DirEntry[str]]:
     try:
         with os.scandir(folder) as entries:
-            visible = [
-                e for e in entries if e.name[0] != "." and e.name.lower() not in _SYSTEM_NAMES
-            ]
+            visible = [e for e in entries if e.name.lower() not in _SYSTEM_NAMES]
     except OSError as error:
         raise UserError(f"Cannot read the folder {folder}: {error.strerror}.") from error
     return sorted(visible, key=lambda entry: entry.name)

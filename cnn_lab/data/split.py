@@ -28,8 +28,8 @@ def for_training(dataset: Dataset, data: DataSettings, earlier: Sequence[Path] =
         )
     if not dataset.counts["train"]:
         raise UserError(f"{dataset.origin} has no labelled images in a train split.")
-    found, own_split = [], dataset.counts["val"] > 0
-    for split in ("test",) if data.folds else SCORED:
+    found, own_split = [], dataset.counts["val"] > 0 and not data.train_on_val
+    for split in ("test",) if data.folds or not own_split else SCORED:
         if (seen := was_trained[dataset.splits[split]]).any():
             dataset = replace(
                 dataset, splits=dataset.splits | {split: dataset.splits[split][~seen]}
@@ -91,10 +91,7 @@ def _draw(
 
 def _without_leaks(dataset: Dataset) -> Dataset:
     rows = dataset.splits["train"]
-    scored = set(
-        dataset.group_names(np.concatenate([dataset.splits["val"], dataset.splits["test"]]))
-    )
-    kept = rows[[name not in scored for name in dataset.group_names(rows)]]
+    kept = rows[~dataset.shares_scored_group()]
     if not len(kept):
         raise UserError("data.drop_leaks leaves no training image. Cut anew with data.folds=5.")
     note = f"data.drop_leaks left out {counted(len(rows) - len(kept), 'training image')}."

@@ -48,16 +48,25 @@ def read_rows(text: str, delimiter: str, table: Path) -> list[Row]:
 
 def parse_rows(text: str, delimiter: str) -> Iterator[Row]:
     """The rows that are not blank, each with the line on which it starts."""
-    reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True, strict=True)
-    line = 1
+    csv.field_size_limit(MAX_BYTES)
+    lines = io.StringIO(text).readlines()
+    reader, line = csv.reader(lines, delimiter=delimiter, skipinitialspace=True), 1
     try:
         for cells in reader:
+            if reader.line_num > line or (cells and cells[-1].endswith("\n")):
+                _require_closed_quotes(lines[line - 1 : reader.line_num], delimiter)
             cells = [cell.strip() for cell in cells]
             if any(cells):
                 yield Row(line, cells)
             line = reader.line_num + 1
     except csv.Error as error:
         raise csv.Error(f"line {line}: {error}") from error
+
+
+def _require_closed_quotes(lines: list[str], delimiter: str) -> None:
+    """A stray quotation mark would swallow the rows after it. Within one line it does no harm."""
+    tidy = (re.sub(rf'" +(?=[{re.escape(delimiter)}\n])', '"', line) for line in lines)
+    next(csv.reader(tidy, delimiter=delimiter, skipinitialspace=True, strict=True))
 
 
 def whole_number(cell: str) -> str:

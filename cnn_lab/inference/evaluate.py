@@ -22,6 +22,7 @@ _SPLIT_KEYS = (
     "data.cross_validation",
     "data.split_from",
     "data.drop_leaks",
+    "data.train_on_val",
 )
 
 

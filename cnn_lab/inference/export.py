@@ -14,7 +14,7 @@ import torch
 from PIL import Image
 from torch import Tensor, nn
 
-from cnn_lab.data.images import BACKGROUND
+from cnn_lab.data.images import BACKGROUND, PADDING
 from cnn_lab.inference.model import Model
 from cnn_lab.inference.views import mean_over_views
 from cnn_lab.settings.size import Size
@@ -97,9 +97,14 @@ def _convert(model: Model, example: Tensor) -> bytes:
     for node in program.model.graph.all_nodes():
         node.metadata_props.clear()  # stack traces, with this machine's paths
     program.model.metadata_props.update(
-        classes=json.dumps(model.classes, ensure_ascii=False),
-        image_size=str(model.settings.model.image_size),
+        classes=json.dumps(model.classes),
+        image_size=model.size.typed,
+        height=str(model.size.height),
+        width=str(model.size.width),
         resize=model.settings.data.resize,
+        range=json.dumps(model.settings.data.range),
+        bands=json.dumps(model.settings.data.bands),
+        padding=PADDING,
         interpolation="bilinear, antialiased",
         background=BACKGROUND,
         activation="softmax" if model.settings.loss.picks_one_class else "sigmoid",

@@ -14,7 +14,7 @@ from PIL import Image
 from torch import Tensor, nn
 
 from cnn_lab.data.dataset import Dataset
-from cnn_lab.data.images import Decoded, Source, decode_many
+from cnn_lab.data.images import Decoded, Decoding, Source, UnreadableImage, decode_many
 from cnn_lab.data.scan import find_images
 from cnn_lab.fast.accelerate import accelerate
 from cnn_lab.inference.frozen import FrozenBlocks, head_logits
@@ -33,6 +33,7 @@ from cnn_lab.task.losses import Loss
 from cnn_lab.task.summary import summarise
 
 BATCH_PIXELS = 2**18
+DIM = 16  # of 255
 
 
 @dataclass(frozen=True)
@@ -183,7 +184,9 @@ class Model:
         if top is not None and top < 1:
             raise UserError(f"top must be 1 or more, not {top}.")
         sources, to_decode = itertools.tee(_sources(paths_or_images))
-        decoded = decode_many(to_decode, self.size, self.settings.data.resize)
+        decoded = map(
+            self._checked, decode_many(to_decode, Decoding.of(self.settings.data, self.size))
+        )
         pairs = zip(sources, decoded, strict=True)
         while batch := list(itertools.islice(pairs, self.batch_size)):
             answers = self._answers([d.pixels for _, d in batch if isinstance(d, Decoded)], top)
@@ -195,6 +198,16 @@ class Model:
                     yield Prediction(path, error="it holds no images"), None
                 else:
                     yield Prediction(path, error=str(result)), None
+
+    def _checked(self, image: Decoded | UnreadableImage) -> Decoded | UnreadableImage:
+        """A dim image of many bits would be black to a run that has no range for it."""
+        if isinstance(image, UnreadableImage) or self.settings.data.range or not image.extent:
+            return image
+        if image.pixels.max() <= DIM < (high := image.extent[1]) / 2:
+            return UnreadableImage(
+                f"its values reach only {high:g}, and the run knows 8-bit images; save it in 8 bits"
+            )
+        return image
 
     def _answers(self, images: list[np.ndarray], top: int | None) -> Iterator[dict[str, float]]:
         logits = self.logits(np.stack(images))

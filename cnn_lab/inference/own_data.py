@@ -7,6 +7,7 @@ import numpy as np
 
 from cnn_lab.data.cache import cached_files
 from cnn_lab.data.dataset import Dataset
+from cnn_lab.data.images import Decoding
 from cnn_lab.data.listing import Files, class_key
 from cnn_lab.data.prepare import load_stored
 from cnn_lab.data.sources import load_dataset, read_source
@@ -58,9 +59,8 @@ def load_own(run: RunFolder, stored: Settings, data: DataSettings) -> Dataset:
 
 
 def _has_most(source: Files, stored: Settings, data: DataSettings, rows: list[SplitRow]) -> bool:
-    *_, entries = cached_files(
-        source.root, [row.path for row in rows], stored.model.size, data.resize
-    )
+    decoding = Decoding.of(data, stored.model.size)
+    entries = cached_files(source.root, [row.path for row in rows], decoding).entries
     same = sum(row.digest == entry.digest for row, entry in zip(rows, entries, strict=True))
     return 2 * same > len(rows)
 
@@ -93,7 +93,7 @@ def _is_in_digest_order(
 
 def _source_keys(data: DataSettings, *ignored: str) -> dict[str, object]:
     """The keys that say which images and labels are meant."""
-    return data.model_dump(exclude={*DataSettings.model_fields, *ignored} - {"type"})
+    return data.model_dump(exclude={*DataSettings.model_fields, "side_files", *ignored} - {"type"})
 
 
 def _paths(files: list[SplitRow]) -> set[object]:

@@ -36,7 +36,13 @@ def blocks(snapshot: Snapshot, network: Network) -> Summary:
 
 
 def hyper_parameters(settings: dict[str, Any], scores: dict[str, float]) -> list[Summary]:
-    cells = {k: v if isinstance(v, int | float | str) else str(v) for k, v in settings.items()}
+    # A path need not be valid text, and protobuf's strings must be.
+    cells = {
+        key: value
+        if isinstance(value, int | float)
+        else str(value).encode(errors="replace").decode()
+        for key, value in settings.items()
+    }
     return list(summary.hparams(cells, scores))
 
 

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from cnn_lab.data.dataset import Dataset
 from cnn_lab.network import Network
+from cnn_lab.report.inputs import input_lines
 from cnn_lab.runs.folder import RunFolder
 from cnn_lab.runs.result import Result
 from cnn_lab.runs.split import SCORED
@@ -23,7 +24,8 @@ def opening_lines(settings: Settings, dataset: Dataset, network: Network) -> Ite
     yield f"Classes, with training images: {some((f'{c} {n:,}' for c, n in counts), 12)}", None
     for first in dataset.skipped[:1]:
         count, example = len(dataset.skipped), f"{first.path}: {first.reason}"
-        yield f"Skipped {count:,} unreadable, listed in result.json, such as {example}", "yellow"
+        yield f"Skipped {count:,} files, listed in result.json, such as {example}", "yellow"
+    yield from ((line, None) for line in input_lines(settings, dataset, usual_too=False))
     yield from ((note, None) for note in dataset.notes)
     yield model_line(network), None
 
@@ -66,7 +68,7 @@ def data_line(settings: Settings, dataset: Dataset) -> str:
     return (
         f"Data: {settings.data.type}, {len(dataset.classes):,} classes"
         f"{' (multi-label)' * dataset.task.multi_label}, {counts}; "
-        f"images of {dataset.source_size} px, used at {dataset.size}"
+        f"images of {dataset.source_size} px, used at {dataset.size.width}×{dataset.size.height}"
     )
 
 
@@ -86,7 +88,7 @@ def describe(settings: Settings, dataset: Dataset, network: Network) -> None:
     console.print(f"Skipped files: {len(dataset.skipped):,}")
     for skipped in dataset.skipped[:MOST_SKIPPED_SHOWN]:
         console.print(f"  {skipped.path}: {skipped.reason}")
-    for note in dataset.notes:
+    for note in [*input_lines(settings, dataset, usual_too=True), *dataset.notes]:
         console.print(note)
 
     console.print(f"\n{model_line(network)}")

@@ -74,6 +74,7 @@ class Row:
         words = [run.command("repeat", settings)]
         if settings and settings.data.folds:
             words += ["data.folds=null", "data.fold=0", "data.val_fraction=0"]
+            words += ["data.train_on_val=true"] if settings.data.type in ("folder", "csv") else []
             words += ["trainer.patience=null"] if settings.trainer.patience else []
         return " ".join(words)
 
@@ -169,7 +170,7 @@ def write_leaderboard(sweep: SweepFolder) -> Leaderboard:
     return board
 
 
-def rank(jobs: Sequence[tuple[RunFolder, dict[str, Any]]]) -> Leaderboard:
+def rank(jobs: Sequence[tuple[RunFolder, dict[str, Any]]], one_sweep: bool = True) -> Leaderboard:
     """Rank runs, each given with the values that tell it from the others."""
     rows: dict[str, Row] = {}
     for run, swept in jobs:
@@ -183,7 +184,9 @@ def rank(jobs: Sequence[tuple[RunFolder, dict[str, Any]]]) -> Leaderboard:
     contests: dict[object, list[Row]] = defaultdict(list)
     for row in rows.values():
         if row.scores and (settings := row.members[0].settings):
-            contests[settings.data.selection, row.metric].append(row)
+            # Runs of different days may have drawn other images with the same settings.
+            images = None if one_sweep else _validated_on(row)
+            contests[settings.data.selection, row.metric, images].append(row)
     notes = []
     for contest in contests.values():
         # A setting that fails on some seeds must not win on the strength of the others.
@@ -207,6 +210,11 @@ def rank(jobs: Sequence[tuple[RunFolder, dict[str, Any]]]) -> Leaderboard:
     return Leaderboard(
         list(dict.fromkeys(k for row in rows.values() for k in row.swept)), ordered, notes
     )
+
+
+def _validated_on(row: Row) -> frozenset[str]:
+    files = (file for member in row.members for file in member.run.read_split() or [])
+    return frozenset(file.path for file in files if file.split == "val" or file.fold is not None)
 
 
 def _margin(first: Row, second: Row) -> str:

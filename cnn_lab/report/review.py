@@ -76,10 +76,7 @@ def _leak(outcome: Outcome) -> Iterator[Finding]:
     dataset = outcome.dataset
     share = max((dataset.leaked(split).mean() for split in outcome.scored), default=0)
     if share >= LEAST_LEAK:
-        scored = set(
-            dataset.group_names(np.concatenate([dataset.splits["val"], dataset.splits["test"]]))
-        )
-        lost = np.mean([name in scored for name in dataset.group_names(dataset.splits["train"])])
+        lost = dataset.shares_scored_group().mean()
         # Where most groups are on both sides, only a new cut leaves enough to train on.
         cut_anew = lost > 0.5 and not dataset.leaked("test").any()
         fix = "data.folds=5" if cut_anew else "data.drop_leaks=true"
@@ -99,7 +96,7 @@ def _flat_input(outcome: Outcome) -> Iterator[Finding]:
         yield _warning("flat_input", evidence, fix="model.normalize=dataset")
     else:
         look = command("cnn-lab", "describe", *data_words(outcome.settings.data))
-        evidence += " Save them with their full range of brightness."
+        evidence += " Set data.range to their values, or save them with more contrast."
         yield _warning("flat_input", evidence, fix="", command=look)
 
 
@@ -226,7 +223,7 @@ def _stronger(outcome: Outcome) -> dict[str, Any]:
         return outcome.new_run("photos")
     words = [f"model.init_from={shown(outcome.run.path)}"]
     words += [f"model.blocks.backbone.model={backbone.settings.model}"]
-    words += [f"model.image_size={settings.model.image_size}"]
+    words += [f"model.image_size={settings.model.size.typed}"]
     words += [] if settings.loss.picks_one_class else ["loss=sigmoid"]
     # Scans and drawings often have a left and a right.
     return outcome.new_run("finetune", *words, "augment=shift", "trainer.tta=none")

@@ -10,6 +10,7 @@ from cnn_lab.report import blocks
 from cnn_lab.report.charts import COLOURS, Chart, Curve, Metrics, chart, curve
 from cnn_lab.report.classes import Breakdown
 from cnn_lab.report.describe import corrected_command
+from cnn_lab.report.inputs import input_lines
 from cnn_lab.report.pages import render
 from cnn_lab.report.suspects import galleries
 from cnn_lab.runs.folder import RunFolder, settings_yaml
@@ -49,7 +50,7 @@ def run_page(
         breakdown=breakdown,
         audit=galleries(model.folds.suspects, dataset) if model and model.folds and dataset else [],
         corrected=corrected_command(run, settings),
-        notes=dataset.notes if dataset else [],
+        notes=[*input_lines(settings, dataset, usual_too=False), *dataset.notes] if dataset else [],
         repeat=run.command("repeat", settings),
         resume=run.command("resume", settings),
         config=settings_yaml(settings),

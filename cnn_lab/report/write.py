@@ -20,7 +20,7 @@ def write_report(folders: Sequence[Path], page: Path | None, trust_code: bool) -
         page.parent.mkdir(parents=True, exist_ok=True)
     if len(sweeps) > 1:
         runs = list({run.path: run for sweep in sweeps for run in _runs_in(sweep)}.values())
-        board = rank(list(zip(runs, differences(runs), strict=True)))
+        board = rank(list(zip(runs, differences(runs), strict=True)), one_sweep=False)
         write_comparison(page := page or Path("comparison.html").absolute(), board)
     elif sweeps[0].exists:
         write_comparison(page := page or sweeps[0].report_file, write_leaderboard(sweeps[0]))

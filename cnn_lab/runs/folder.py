@@ -4,6 +4,7 @@ import csv
 import json
 import os
 from itertools import chain
+from typing import Any
 
 import yaml
 from pydantic import ValidationError
@@ -63,7 +64,7 @@ class RunFolder:
         if self.started:
             _ = self.result  # a newer format is the better message than its unknown keys
         try:
-            settings = validate(yaml.safe_load(self.config_file.read_bytes()))
+            settings = validate(migrated(yaml.safe_load(self.config_file.read_bytes())))
         except (yaml.YAMLError, UserError) as error:
             raise UserError(f"{self.config_file} cannot be read: {error}") from error
         if (code := imported_code(settings)) and not trust_code:
@@ -71,6 +72,13 @@ class RunFolder:
                 f"{self.path} names Python code to run: {', '.join(code)}. "
                 "If you trust it, add --trust-code (in Python, trust_code=True)."
             )
+        return settings
+
+    def settings_to_repeat(self, trust_code: bool) -> Settings:
+        settings = self.read_settings(trust_code)
+        if self.started and not self.result.range_given:
+            data = settings.data.model_copy(update={"range": None})
+            return settings.model_copy(update={"data": data})
         return settings
 
     def _not_a_run(self) -> UserError:
@@ -119,6 +127,15 @@ class RunFolder:
             return []
         *lines, _unfinished = self.blocks_file.read_bytes().split(b"\n")
         return [Measurement.model_validate_json(line) for line in lines]
+
+
+def migrated(values: Any) -> Any:
+    """Stored settings that name no range were written when each image was scaled by itself."""
+    data = values.get("data") if isinstance(values, dict) else None
+    if not isinstance(data, dict) or "range" in data:
+        return values
+    kept = {"side_files": "keep"} if data.get("type") == "folder" else {}
+    return values | {"data": data | {"range": "per_image"} | kept}
 
 
 def settings_yaml(settings: Settings) -> str:

@@ -105,6 +105,8 @@ class Result(BaseModel):
     """Names the content of data that is not files, and so has no `split.csv`."""
     held_out: list[int] | None = None
     """The validation rows of such data, where another run or corrections have shaped them."""
+    range_given: bool = False
+    """Whether the user set `data.range`. If not, a new run with these settings measures it anew."""
     skipped: list[Skipped] = Field(default_factory=list)
     val: Scores | None = None
     test: Scores | None = None

@@ -1,9 +1,10 @@
 """The sweep folder's format: `sweep.json`, and a numbered run folder for each job."""
 
+import json
 from pathlib import Path
 from typing import Any
 
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel
 
 from cnn_lab.runs.folder import RunFolder
 from cnn_lab.runs.result import FORMAT
@@ -69,15 +70,15 @@ class SweepFolder:
 
     def read_plan(self) -> SweepPlan:
         try:
-            plan = SweepPlan.model_validate_json(self.plan_file.read_bytes())
-        except ValidationError as error:
+            plan = SweepPlan.model_validate(json.loads(self.plan_file.read_bytes()))
+        except ValueError as error:
             raise UserError(f"{self.plan_file} is damaged: {error}") from error
         if plan.format > FORMAT:
             raise UserError(f"{self.path} is in format {plan.format}. Upgrade cnn-lab.")
         return plan
 
     def write_plan(self, plan: SweepPlan) -> None:
-        write_text(self.plan_file, plan.model_dump_json(indent=1))
+        write_text(self.plan_file, json.dumps(plan.model_dump(), indent=1, default=str))
 
     def jobs(self) -> list[tuple[RunFolder, Swept]]:
         return [(self.job(number), swept) for number, swept in enumerate(self.read_plan().jobs)]

@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Annotated, Any
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, PlainSerializer
 
 from cnn_lab.system.storage import user_path
 
@@ -31,4 +31,4 @@ Number = Annotated[float, _NUMBER]
 Positive = Annotated[float, Field(gt=0), _NUMBER]
 NonNegative = Annotated[float, Field(ge=0), _NUMBER]
 Fraction = Annotated[float, Field(ge=0, lt=1), _NUMBER]
-AbsolutePath = Annotated[Path, AfterValidator(user_path)]
+AbsolutePath = Annotated[Path, AfterValidator(user_path), PlainSerializer(str, when_used="json")]

@@ -8,12 +8,20 @@ from pathlib import Path
 from types import ModuleType
 from typing import Annotated, Any, Literal
 
-from pydantic import Field, GetCoreSchemaHandler, GetPydanticSchema, model_validator
+from pydantic import (
+    BeforeValidator,
+    Field,
+    GetCoreSchemaHandler,
+    GetPydanticSchema,
+    model_validator,
+)
 
-from cnn_lab.settings.base import AbsolutePath, Count, Fraction, Index, Section
+from cnn_lab.settings.base import AbsolutePath, Count, Fraction, Index, Number, Section
 from cnn_lab.system.errors import UserError
 
-Resize = Literal["crop", "stretch"]
+Resize = Literal["stretch", "pad", "crop"]
+DECODING_KEYS = ("resize", "range", "bands")
+_ONE_OR_MORE = BeforeValidator(lambda given: [given] if isinstance(given, int) else given)
 
 
 class DataSettings(Section):
@@ -30,6 +38,8 @@ class DataSettings(Section):
     """The part that is held out, from 0."""
     group: Annotated[str, Field(min_length=1)] | None = None
     """What stays on one side: a column, `folder`, a regular expression or `none`."""
+    train_on_val: bool = False
+    """Add your own validation split to the training images."""
     drop_leaks: bool = False
     """Leave out training images whose copies or group are in your own validation or test split."""
     split_from: AbsolutePath | None = None
@@ -38,8 +48,14 @@ class DataSettings(Section):
     """Score and audit every training image out of fold, with this many folds, within one run."""
     corrections: AbsolutePath | tuple[AbsolutePath, ...] | None = None
     """A table of `path` and `correction` (a label or `skip`), such as `audit.csv`; or a list."""
-    resize: Resize = "crop"
-    """`crop` scales the short side and keeps the centre; `stretch` keeps the whole image."""
+    resize: Resize = "stretch"
+    """`stretch` and `pad` keep the whole picture; `crop` keeps its centre."""
+    range: tuple[Number, Number] | Literal["per_image"] | None = None
+    """`[low,high]`: black and white in images of more than 8 bits. Measured when null."""
+    bands: Annotated[tuple[Count, ...], Field(min_length=1, max_length=3), _ONE_OR_MORE] | None = (
+        None
+    )
+    """One to three bands or pages of a TIFF, counted from 1."""
 
     @property
     def correction_tables(self) -> tuple[Path, ...]:
@@ -49,12 +65,14 @@ class DataSettings(Section):
     @property
     def selection(self) -> str:
         """Equal for settings that have the same images, split in the same way or into folds."""
-        return self.model_dump_json(exclude={"batch_size", "resize", "fold", "url"})
+        return repr(self.model_dump(exclude={"batch_size", "fold", "url", *DECODING_KEYS}))
 
     @model_validator(mode="after")
-    def _check_fold(self) -> "DataSettings":
+    def _check(self) -> "DataSettings":
         if self.fold >= (self.folds or 1):
             raise UserError(f"data.fold={self.fold} counts from 0, so set data.folds above it.")
+        if isinstance(self.range, tuple) and self.range[0] >= self.range[1]:
+            raise UserError("data.range goes from black up to white, as in data.range=[0,4095].")
         return self
 
 

@@ -1,6 +1,7 @@
 """A model's settings: a block list, named, edited by name, and kept within limits."""
 
 import copy
+import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import Annotated, Any, Literal
@@ -16,10 +17,12 @@ MAX_BLOCKS = 2000
 MAX_NESTING = 16
 MAX_IMAGE_SIZE = 4096
 
+Side = Annotated[Count, Field(le=MAX_IMAGE_SIZE)]
+
 
 class ModelSettings(Section):
-    image_size: Annotated[Count, Field(le=MAX_IMAGE_SIZE)] | Literal["auto"] = 32
-    """Images are brought to this many pixels a side. `auto` gives fewer images a larger size."""
+    image_size: Side | tuple[Side, Side] | Literal["auto"] = 32
+    """Pixels a side, or `[height,width]`. `auto` gives fewer images a larger square."""
     normalize: Literal["per_image", "dataset", "none"] = "per_image"
     """Standardise by each image's statistics or the training set's; `none` only scales to 0–1."""
     init_from: AbsolutePath | None = None
@@ -30,6 +33,12 @@ class ModelSettings(Section):
     def size(self) -> Size:
         assert self.image_size != "auto", "`prepare` chooses the size from the data"
         return Size.of(self.image_size)
+
+    @property
+    def patch_side(self) -> int:
+        """A transformer sees only whole patches, and timm's names give their side. Otherwise 1."""
+        named = re.search(r"patch(\d+)", getattr(self.blocks[0], "model", ""))
+        return int(named[1]) if named else 1
 
     @model_validator(mode="before")
     @classmethod

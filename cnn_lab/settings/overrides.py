@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from cnn_lab.settings import Settings
-from cnn_lab.settings.data import DataSettings
+from cnn_lab.settings.data import DECODING_KEYS, DataSettings
 from cnn_lab.settings.hydra_adapter import Axis, parse_value
 from cnn_lab.system.errors import UserError
 from cnn_lab.system.storage import user_path
@@ -99,14 +99,14 @@ def data_words(data: DataSettings) -> list[str]:
     own = data.model_dump(
         mode="json", exclude_defaults=True, exclude=set(DataSettings.model_fields)
     )
-    own |= data.model_dump(
-        mode="json", exclude_defaults=True, include={"corrections", "resize", "group", "drop_leaks"}
-    )
+    shared = {"corrections", "group", "drop_leaks", *DECODING_KEYS}
+    own |= data.model_dump(mode="json", exclude_defaults=True, include=shared)
     words = [f"data={data.type}"]
     for name, value in own.items():
         key = f"data.{name}"
         as_typed = key in (*PATH_KEYS, "data.group") and isinstance(value, str)
-        words.append(f"{key}={value if as_typed else json.dumps(value, ensure_ascii=False)}")
+        text = json.dumps(value, ensure_ascii=False, separators=(",", ":"))
+        words.append(f"{key}={value if as_typed else text}")
     return words
 
 

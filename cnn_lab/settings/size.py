@@ -1,5 +1,6 @@
 """The size of an image or a feature map."""
 
+from collections.abc import Sequence
 from typing import NamedTuple, Self
 
 
@@ -8,7 +9,7 @@ class Size(NamedTuple):
     width: int
 
     @classmethod
-    def of(cls, given: int | tuple[int, ...]) -> Self:
+    def of(cls, given: int | Sequence[int]) -> Self:
         """One number stands for a square."""
         return cls(given, given) if isinstance(given, int) else cls(*given)
 
@@ -25,6 +26,11 @@ class Size(NamedTuple):
     def pillow(self) -> tuple[int, int]:
         """Pillow puts the width first."""
         return self.width, self.height
+
+    @property
+    def typed(self) -> str:
+        """As a value of `model.image_size`."""
+        return str(self.height) if self.height == self.width else f"[{self.height},{self.width}]"
 
     def __str__(self) -> str:
         return f"{self.height}×{self.width}"

@@ -56,5 +56,5 @@ def plan_jobs(composer: Composer, fixed: Overrides, jobs: Sequence[Swept]) -> li
                         raise
                     overrides = {k: v for k, v in overrides.items() if k not in keys}
         applied = {key: value for key, value in swept.items() if key in overrides}
-        planned.setdefault(settings.model_dump_json(), (applied, settings))
+        planned.setdefault(repr(settings), (applied, settings))
     return list(planned.values())

@@ -5,6 +5,7 @@ import random
 from typing import Any
 
 from cnn_lab.report.ranking import REPEATS
+from cnn_lab.runs.folder import migrated
 from cnn_lab.runs.sweep import Search, SweepFolder, Swept, Template
 from cnn_lab.settings.compose import Composer
 from cnn_lab.settings.hydra_adapter import Axis
@@ -95,7 +96,7 @@ def _prepare(sweep: SweepFolder, search: Search, storage: Any, number: int) -> b
     plan.jobs[number : number + 1] = [swept]
     sweep.write_plan(plan)
     try:
-        settings = validate(apply(template.values, swept))
+        settings = validate(apply(migrated(template.values), swept))
     except UserError as error:
         console.print(f"[{number}] {' '.join(words(swept))} is refused: {error}", style="red")
         return False

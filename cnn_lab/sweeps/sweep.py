@@ -115,7 +115,7 @@ def _check(jobs: Sequence[Planned], launcher: Launcher, searching: bool) -> list
     checked: dict[str, list[SplitRow]] = {}
     splits = []
     for swept, settings in jobs:
-        key = settings.model_dump_json(include={"data", "model", "loss", "trainer", "loggers"})
+        key = repr(settings.model_dump(include={"data", "model", "loss", "trainer", "loggers"}))
         if not launcher.is_local:  # a login node lacks the cluster's devices, so its CPU stands in
             here = {"accelerator": "cpu", "devices": settings.trainer.world_size, "num_nodes": 1}
             trainer = settings.trainer.model_copy(update=here)

@@ -7,6 +7,8 @@ from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+_UNITS = {"GB": 1e9, "MB": 1e6, "kB": 1e3}
+
 
 def shown(path: Path) -> str:
     """A path as short as the working folder allows."""
@@ -29,6 +31,11 @@ def some(items: Iterable[str], most: int = 3, separator: str = ", ") -> str:
 
 def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def in_bytes(count: float) -> str:
+    unit, size = next(each for each in _UNITS.items() if count >= each[1] or each[0] == "kB")
+    return f"{count / size:,.1f} {unit}"
 
 
 def format_scores(scores: Mapping[str, Any], metric: str | None = None) -> str:

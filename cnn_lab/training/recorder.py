@@ -84,6 +84,8 @@ class FolderRecorder(Recorder):
         """Mark the folder as running, and open its logs. A `prefix` marks a sweep's lines."""
         self.plan, self.state, self.run, self.prefix = plan, state, run, prefix
         loggers = [make(run.path) for make in plan.loggers]
+        if not run.started or not run.result.classes:  # a result is never without its settings
+            run.write_settings(plan.settings)
         if not run.split_file.exists():
             run.write_split(plan.dataset.split_rows())
         run.write_result(state.result)  # first, or a kill could leave new settings as finished

@@ -75,6 +75,9 @@ class RunState:
             held_out=dataset.splits["val"].tolist()
             if (plan.settings.earlier_runs or plan.settings.data.corrections) and not dataset.paths
             else None,
+            range_given=earlier.range_given
+            if earlier and earlier.classes
+            else bool(plan.settings.data.range and not dataset.measured_range),
             skipped=(earlier and earlier.skipped) or dataset.skipped,
             cached_blocks=cached_blocks,
             cross_validation=earlier.cross_validation if earlier and checkpoint else None,

@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 
 def load_dataset(
     data: DataSettings,
-    size: Size | int,
+    size: Size | int | tuple[int, int],
     recorded: list[SplitRow] | None = None,
     task: "Task | None" = None,
     earlier: tuple[Path, ...] = (),
@@ -34,6 +34,7 @@ def load_dataset(
     Otherwise the split follows that of the `earlier` runs, as far as they had the same images.
     """
     from cnn_lab.data import corrections, files, split
+    from cnn_lab.data.images import Decoding
 
     source = read_source(data, size := Size.of(size))
     if not isinstance(source, Files):
@@ -43,9 +44,12 @@ def load_dataset(
             )
         return split.for_training(source, data, earlier)
     source = corrections.on_files(source, data.correction_tables)
+    decoding = Decoding.of(data, size)
     if recorded is None:
-        return split.for_training(files.load_listed(source, data, size), data, earlier)
-    dataset = files.load_recorded(source, size, data.resize, recorded, task, follow_changes)
+        listed = files.load_listed(source, data, decoding._replace(range=data.range or "unknown"))
+        dataset = split.for_training(listed, data, earlier)
+        return dataset if data.range else files.with_one_scale(dataset, source, decoding)
+    dataset = files.load_recorded(source, decoding, recorded, task, follow_changes)
     return replace(dataset, out_of_fold=split.is_out_of_fold(dataset, data))
 
 
@@ -61,11 +65,12 @@ def load_for_scoring(data: DataSettings, size: Size, task: "Task") -> "Dataset":
     """Other data than a run's own: all of it in `test`, and labelled for the run's `task`."""
     from cnn_lab.data import corrections, files
     from cnn_lab.data.dataset import encode_labels
+    from cnn_lab.data.images import Decoding
 
     dataset = read_source(data, size)
     if isinstance(dataset, Files):
         source = corrections.on_files(dataset, data.correction_tables)
-        dataset = files.load_listed(source, data, size, task.classes)
+        dataset = files.load_listed(source, data, Decoding.of(data, size), task.classes)
     else:
         dataset = corrections.on_dataset(dataset, data.correction_tables)
     rows = dataset.rows

@@ -7,7 +7,7 @@ import numpy as np
 
 from cnn_lab.data.cache import cached_array, stamp
 from cnn_lab.data.dataset import Dataset
-from cnn_lab.data.images import Decoded, decode_many
+from cnn_lab.data.images import Decoded, Decoding, decode_many
 from cnn_lab.data.sources.cifar10.archive import ARCHIVE, OFFICIAL_SHA256
 from cnn_lab.settings.size import Size
 from cnn_lab.system.console import progress_bar
@@ -73,6 +73,6 @@ def _pixels(batches: list[np.ndarray], size: Size) -> Iterator[np.ndarray]:
             if size == (32, 32):
                 yield images
             else:
-                resized = decode_many(images, size, "stretch")
+                resized = decode_many(images, Decoding(size))
                 yield from (each.pixels for each in resized if isinstance(each, Decoded))
             advance(1)

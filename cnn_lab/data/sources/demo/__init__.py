@@ -31,4 +31,6 @@ def read(data: Demo, size: Size) -> Files:
     if data.multi_label:
         labels = table.Csv(table=data.root / "labels.csv", multi_label=True, label_separator="|")
         return replace(table.read(labels, size), distinct=True)
-    return replace(folder.read(folder.Folder(root=data.root), size), distinct=True)
+    return replace(
+        folder.read(folder.Folder(root=data.root, side_files="keep"), size), distinct=True
+    )

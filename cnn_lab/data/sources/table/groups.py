@@ -2,9 +2,8 @@
 
 import re
 
-from cnn_lab.data.listing import folded
-from cnn_lab.data.sources.table.labels import NO_VALUE, Column, Labels
-from cnn_lab.data.sources.table.settings import Csv
+from cnn_lab.data.sources.table.columns import Column
+from cnn_lab.data.sources.table.labels import NO_VALUE, Labels
 from cnn_lab.data.spreadsheet import whole_number
 
 _ID_HEADING = re.compile(
@@ -14,16 +13,6 @@ _ID_HEADING = re.compile(
     re.I,
 )
 LEAST_IDS, LEAST_UNMARKED = 5, 10  # without `id` in its heading, a column of few values is a fact
-
-
-def asked_column(columns: list[Column], data: Csv) -> Column | None:
-    """The one that `data.group` names, by its heading or its number."""
-    if data.group in (None, "none"):
-        return None
-    named = (
-        c for c in columns if folded(data.group or "") in (folded(c.heading), str(c.position + 1))
-    )
-    return next(named, None)
 
 
 def id_column(columns: list[Column], labels: list[Labels]) -> Column | None:

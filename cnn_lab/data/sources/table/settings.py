@@ -21,6 +21,10 @@ class Csv(DataSettings):
     """The column of labels, or the 0/1 columns of the classes; found when null."""
     label_separator: Annotated[str, Field(min_length=1)] | None = None
     """What parts the labels in a cell: a character, `space` or `none`; found when null."""
+    uncertain: Literal["positive", "negative", "skip", "class"] | None = None
+    """What −1 means in a column that also has 0 or blanks. `class` makes it a class of its own."""
+    split_column: str | None = None
+    """The heading or number of the column that gives the split, or `none`; found when null."""
     multi_label: bool = False
     """Treat as multi-label even where no cell has two labels; a file's rows are then merged."""
     skip_missing: bool = False
