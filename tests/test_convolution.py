@@ -7,8 +7,10 @@ import sys
 
 import pytest
 import torch
+import torch.nn.functional as F
 
 from cnn_lab.network import Network
+from cnn_lab.network.convolution import SafeConvolutions
 from cnn_lab.settings.model import ModelSettings
 
 
@@ -38,10 +40,49 @@ def test_a_strided_1x1_convolution_on_few_channels(blocks):
         assert (ours.grad - theirs.grad).norm() < 1e-4 * theirs.grad.norm()
 
 
-def test_a_safe_module_gives_what_it_gave():
-    settings = ModelSettings.model_validate({"blocks": [module(padding=1), {"type": "dense"}]})
-    conv, x = Network(settings, 3).blocks[0].module, torch.randn(2, 3, 9, 12)
-    torch.testing.assert_close(conv(x), torch.conv2d(x, conv.weight, conv.bias, 2, 1))
+NARROW = [
+    [{"type": "repeat", "times": 6, "blocks": [{"type": "conv", "channels": 32, "stride": 2}]}],
+    [{"type": "max_pool", "kernel": 16}, module(kernel_size=5, stride=3, padding=2)],
+    [{"type": "pretrained", "model": "test_resnet", "download": False}],
+]
+
+
+@pytest.mark.parametrize("blocks", NARROW, ids=["conv", "module", "pretrained"])
+def test_a_map_narrower_than_the_stride_never_reaches_onednn(blocks):
+    """Its wrong gradient is whatever memory held, which is often zeros and then looks right."""
+    size = 8 if blocks[0]["type"] == "pretrained" else 32
+    settings = {"image_size": size, "normalize": "none", "blocks": [*blocks, {"type": "dense"}]}
+    network = Network(ModelSettings.model_validate(settings), 3)
+    images = torch.randint(256, (4, size, size, 3), dtype=torch.uint8)
+    network.initialise(images)
+    with torch.autocast("cpu", torch.bfloat16):
+        nodes = [network(images).grad_fn]
+    convolutions = set()
+    for node in nodes:
+        nodes += [each for each, _ in node.next_functions if each and each not in nodes]
+        if node.name().startswith("Convolution"):
+            convolutions.add((node._saved_input.shape[3], *node._saved_stride))
+    assert any(down > width for width, down, _ in convolutions)
+    assert all(across <= width for width, _, across in convolutions)
+
+
+@pytest.mark.parametrize("width", [1, 2, 3, 9])
+@pytest.mark.parametrize(
+    ("kernel", "options"),
+    [
+        (1, {"stride": 2, "padding": (1, 2)}),
+        (1, {"stride": (1, 3), "padding": "valid"}),
+        (3, {"stride": [3], "padding": 3, "dilation": 2}),
+        (2, {"stride": 4, "padding": 2, "groups": 2}),
+        (3, {"padding": "same"}),
+    ],
+)
+def test_a_safe_convolution_gives_what_torchs_gives(kernel, options, width):
+    x, bias = torch.randn(2, 4, 9, width).double(), torch.randn(6).double()
+    weight = torch.randn(6, 4 // options.get("groups", 1), kernel, kernel).double()
+    with SafeConvolutions():
+        ours = F.conv2d(x, weight, bias, **options)
+    torch.testing.assert_close(ours, F.conv2d(x, weight, bias, **options))
 
 
 def test_the_same_with_only_avx2(tmp_path):

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.flop_counter import FlopCounterMode
 
-from cnn_lab.network.convolution import make_safe
+from cnn_lab.network.convolution import SafeConvolutions
 from cnn_lab.network.layers import Block, Shape
 from cnn_lab.settings import blocks as spec
 
@@ -16,10 +16,9 @@ class Foreign(Block):
     def adopt(self, module: nn.Module) -> None:
         """Learn the output's shape and the arithmetic by running the module once."""
         self.module = module
-        make_safe(module)
         try:
             with torch.enable_grad(), FlopCounterMode(display=False) as counter:
-                self.out_shape = tuple(module.eval()(torch.zeros(1, *self.in_shape)).shape[1:])
+                self.out_shape = tuple(self.eval()(torch.zeros(1, *self.in_shape)).shape[1:])
         except Exception as error:
             raise self.refuse(f"fails on an input of shape {self.in_shape}: {error}") from error
         if len(self.out_shape) not in (1, 3):
@@ -28,7 +27,8 @@ class Foreign(Block):
         self.train()
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.module(x)
+        with SafeConvolutions():
+            return self.module(x)
 
 
 class Module(Foreign):

@@ -162,7 +162,7 @@ class Conv(Layer):
         _, before, (down, right) = self.sliding
         if down or right:
             x = F.pad(x, (0, right, 0, down))
-        return conv2d(x, self.weight, self.bias, (self.stride,) * 2, before, self.groups)
+        return conv2d(x, self.weight, self.bias, self.stride, before, groups=self.groups)
 
     def forward(self, x: Tensor) -> Tensor:
         return self.finish(self.convolve(x))

@@ -63,7 +63,7 @@ class Pretrained(Foreign):
         return (x - self.mean) / self.std
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.module(self.standardise(x))
+        return super().forward(self.standardise(x))
 
     def _create(self, **options: Any) -> Any:
         import timm  # only a model with a backbone waits for it
