@@ -1,15 +1,22 @@
+import copy
 import math
+from types import SimpleNamespace
 
+import psutil
 import pytest
 import torch
 import torch.nn.functional as F
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+import cnn_lab
+from cnn_lab.fast.accelerate import accelerate
 from cnn_lab.network import Network
 from cnn_lab.network.chains import Chain
 from cnn_lab.settings.model import ModelSettings
+from cnn_lab.settings.training import AdamW
 from cnn_lab.system.errors import UserError
+from cnn_lab.training.optimizers import build_optimizer
 
 
 def model(*blocks, **more):
@@ -136,3 +143,62 @@ def test_the_head_turns_the_features_into_the_logits():
     features = network.features(images)
     assert features.shape == (5, 6 * 6 * 4)
     torch.testing.assert_close(network.head(features), network.blocks(network.normalize(images)))
+
+
+FROZEN = {"type": "conv", "channels": 4, "stride": 2, "batch_norm": True, "lr_scale": 0}
+
+
+def changed_by_a_step(*blocks):
+    """The names of the blocks whose weights or statistics one step of training changes."""
+    torch.manual_seed(0)
+    network = Network(model(*blocks, image_size=8), 3)
+    images = torch.randint(256, (4, 8, 8, 3), dtype=torch.uint8)
+    network.initialise(images)
+    before = copy.deepcopy(network).leaves()
+    optimizer = build_optimizer(AdamW(), network.train(), accelerate(network))
+    optimizer.step(lambda: network(images).square().sum().backward())
+    return {
+        name
+        for name, block in network.leaves().items()
+        if not all(map(torch.equal, *(b.state_dict().values() for b in (block, before[name]))))
+    }
+
+
+@pytest.mark.parametrize(
+    ("inside", "changed"),
+    [
+        ([FROZEN, {"type": "batch_norm", "lr_scale": 0}], set()),
+        ([FROZEN, {"type": "residual", "blocks": [{"type": "max_pool"}]}], set()),
+        ([FROZEN, {"type": "batch_norm"}], {"batch_norm1", "r_projection"}),
+        ([{"type": "max_pool"}], {"r_projection"}),
+    ],
+)
+def test_a_residual_of_frozen_blocks_is_frozen_whole(inside, changed):
+    residual = {"type": "residual", "name": "r", "blocks": inside}
+    assert changed_by_a_step(residual) == changed | {"dense1"}
+
+
+def test_a_block_may_have_the_name_of_a_projection():
+    conv = {"type": "conv", "channels": 4, "name": "r_projection"}
+    residual = {"type": "residual", "name": "r", "blocks": [conv]}
+    assert changed_by_a_step(residual) == {"r_projection", "_r_projection", "dense1"}
+
+
+def test_a_model_too_large_to_train_can_still_be_built_to_predict(monkeypatch):
+    settings = model({"type": "dense", "units": 100})  # 1.2 MB of weights
+    monkeypatch.setattr(psutil, "virtual_memory", lambda: SimpleNamespace(total=2_000_000))
+    network = Network(settings, 2)
+    with pytest.raises(UserError, match="needs at least"):
+        network.check_memory(batch_size=1)
+
+
+@pytest.mark.parametrize("depth", [17, 70, 200])
+def test_any_depth_of_nesting_gets_the_limits_message(depth, tmp_path):
+    nest = "{type: residual, blocks: [" * depth + "{type: lrn}" + "]}" * depth
+    blocks = f"[{nest}, {{type: dense}}]"
+    (tmp_path / "model").mkdir()
+    (tmp_path / "model" / "deep.yaml").write_text(f"blocks: {blocks}")
+    for word in (f"model.blocks={blocks}", "model=deep"):
+        with pytest.raises(UserError, match="nests more than 16 deep") as refusal:
+            cnn_lab.configure(word, config_dir=tmp_path)
+        assert len(str(refusal.value)) < 300

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from cnn_lab.network import foreign, layers, pretrained
 from cnn_lab.network.layers import Block, Shape
 from cnn_lab.settings import blocks as spec
+from cnn_lab.settings.model import walk
 from cnn_lab.settings.size import Size
 
 
@@ -48,6 +49,11 @@ class Residual(Block):
         self.blocks = Chain(settings.blocks, in_shape)
         self.out_shape = self.blocks.out_shape
         self.projection = self._project() if self.out_shape != in_shape else None
+        scales = {b.lr_scale for b in walk(settings.blocks) if isinstance(b, spec.Trainable)}
+        if scales == {0}:  # a projection has no settings, so it is frozen with the blocks beside it
+            for layer in self.modules():
+                if isinstance(layer, layers.Layer):
+                    layer.lr_scale = 0
 
     def _project(self) -> Block:
         name, width = f"{self.name}_projection", self.out_shape[0]
@@ -69,6 +75,16 @@ class Residual(Block):
         return self.activate(
             self.blocks(x) + (x if self.projection is None else self.projection(x))
         )
+
+
+def name_projections_apart(chain: Chain) -> None:
+    """Put `_` before a projection's name where the user has given a block the same one."""
+    blocks = [module for module in chain.modules() if isinstance(module, Block)]
+    for block in blocks:
+        if isinstance(block, Residual) and (projection := block.projection) is not None:
+            taken = {other.name for other in blocks if other is not projection}
+            while projection.name in taken:
+                projection.name = f"_{projection.name}"
 
 
 BLOCKS: dict[type[spec.BlockSettings], Callable[[Any, Shape], Block]] = {

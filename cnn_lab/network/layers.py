@@ -29,7 +29,7 @@ ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "sigmoid": torch.sigmoid,
     "none": lambda x: x,
 }
-BYTES_PER_PARAMETER = 16  # its value, its gradient and two moments
+BYTES_PER_VALUE = 4
 
 
 class Sliding(NamedTuple):
@@ -103,7 +103,7 @@ class Layer(Block):
     """What conv and dense blocks share: weights, an optional batch norm, the activation."""
 
     def reserve(self, settings: spec.Layer, *shape: int) -> None:
-        if math.prod(shape) * BYTES_PER_PARAMETER > psutil.virtual_memory().total:
+        if math.prod(shape) * BYTES_PER_VALUE > psutil.virtual_memory().total:
             raise self.refuse(
                 f"its {math.prod(shape):,} weights do not fit in this machine's memory. "
                 "Make it narrower, or pool before it."

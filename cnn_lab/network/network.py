@@ -6,10 +6,12 @@ import psutil
 import torch
 from torch import Tensor, nn
 
-from cnn_lab.network.chains import Chain
-from cnn_lab.network.layers import BYTES_PER_PARAMETER, Block, Conv, Dropout, flatten
+from cnn_lab.network.chains import Chain, name_projections_apart
+from cnn_lab.network.layers import BYTES_PER_VALUE, Block, Conv, Dropout, flatten
 from cnn_lab.settings.model import ModelSettings
 from cnn_lab.system.errors import UserError
+
+COPIES_IN_TRAINING = 4  # of each parameter: its value, its gradient and two moments
 
 
 class Normalize(nn.Module):
@@ -53,7 +55,8 @@ class Network(nn.Module):
         self.blocks = Chain(
             [*body, last.model_copy(update={"units": classes})], (3, *settings.size)
         )
-        self.check_memory(batch_size=1)
+        name_projections_apart(self.blocks)
+        self.check_memory(batch_size=1, copies=1)
         for block in self.leaves().values():
             if block.lr_scale == 0:
                 block.requires_grad_(False).eval()
@@ -77,12 +80,12 @@ class Network(nn.Module):
             if isinstance(block, Conv) and block.init.type == "whiten":
                 block.whiten(self.normalize(images))
 
-    def check_memory(self, batch_size: int) -> None:
-        weights = self.size * BYTES_PER_PARAMETER
+    def check_memory(self, batch_size: int, copies: int = COPIES_IN_TRAINING) -> None:
         values = 3 * self.image_size.pixels + sum(
             math.prod(b.out_shape) for b in self.leaves().values()
         )
-        needed, present = weights + 4 * values * batch_size, psutil.virtual_memory().total
+        needed = BYTES_PER_VALUE * (self.size * copies + values * batch_size)
+        present = psutil.virtual_memory().total
         if needed > present:
             raise UserError(
                 f"The model needs at least {needed / 1e9:,.0f} GB, and this machine has "

@@ -29,6 +29,7 @@ from hydra.types import HydraContext, RunMode
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
+from cnn_lab.settings.model import MAX_NESTING
 from cnn_lab.system.errors import UserError, missing_extra
 
 MAX_JOBS = 10_000
@@ -43,6 +44,7 @@ LAUNCHERS = {
     "hydra_plugins.hydra_submitit_launcher.submitit_launcher.LocalLauncher": "submitit_local",
     "hydra_plugins.hydra_submitit_launcher.submitit_launcher.SlurmLauncher": "submitit_slurm",
 }
+_TOO_DEEP = f"nests more than {MAX_NESTING} deep. Flatten the list."
 _DEFAULTS = "Under `defaults:`, choose an option as in `- override /model: tiny`."
 _REMEDIES = {  # by a phrase of Hydra's message
     "+hydra.launcher.": "Choose a launcher that has this key, as in hydra/launcher=joblib.",
@@ -67,6 +69,8 @@ def parse_value(word: str, text: str) -> Any:
     """The value that `text`, the end of `word`, has in Hydra's grammar; an `Axis` for a sweep."""
     try:
         parsed = OverridesParser.create().parse_override(f"key={text}")
+    except RecursionError:
+        raise UserError(f"{word.partition('=')[0]} {_TOO_DEEP}") from None
     except HydraException as error:
         if any(mark in text for mark in "([{"):
             raise UserError(f"Cannot read {word}: {str(error).splitlines()[0]}") from error
@@ -87,6 +91,8 @@ def plain_errors() -> Iterator[None]:
     """Turn the errors of Hydra and OmegaConf into short messages, with a remedy if one is known."""
     try:
         yield
+    except RecursionError:
+        raise UserError(f"The config {_TOO_DEEP}") from None
     except (HydraException, OmegaConfBaseException, ValueError) as error:
         message = (str(error) or str(error.__cause__)).split("\nConfig search path")[0].strip()
         for phrase, remedy in _REMEDIES.items():
@@ -123,7 +129,9 @@ class YamlSource(FileConfigSource):
         try:
             with file.open("rb") as stream:
                 config = OmegaConf.load(stream)
-        except (yaml.YAMLError, OmegaConfBaseException, OSError, RecursionError) as error:
+        except RecursionError:
+            raise UserError(f"{file} {_TOO_DEEP}") from None
+        except (yaml.YAMLError, OmegaConfBaseException, OSError) as error:
             raise UserError(
                 f"{file} is not valid YAML: {error}\n"
                 "Look there for a tab, a non-breaking space, a stray comma, or a colon with no "
