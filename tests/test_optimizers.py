@@ -9,6 +9,7 @@ from cnn_lab.fast.accelerate import accelerate
 from cnn_lab.network import Network
 from cnn_lab.settings import training
 from cnn_lab.training import optimizers
+from cnn_lab.training.schedules import rate_factor
 
 
 def build():
@@ -44,3 +45,16 @@ def test_a_pickled_optimizer_steps_alike(settings):
     network, images = build()
     both = network, optimizers.build_optimizer(settings, network, accelerate(network))
     assert torch.equal(train(*pickle.loads(pickle.dumps(both)), images), train(*both, images))
+
+
+@pytest.mark.parametrize("warmup", [100, 300, 600])
+def test_one_cycle_with_a_warm_up_rises_once_and_falls_once(warmup):
+    schedule = training.OneCycle(warmup_steps=warmup)
+    rates = [rate_factor(schedule, step, 1000) for step in range(1000)]
+    top = rates.index(max(rates))
+    assert rates[:top] == sorted(rates[:top]) and rates[top:] == sorted(rates[top:], reverse=True)
+    assert torch.tensor(rates).diff().abs().max() < 0.01
+    assert rates[0] < 0.001
+    assert rates[warmup:] == [
+        rate_factor(training.OneCycle(), s, 1000) for s in range(warmup, 1000)
+    ]
