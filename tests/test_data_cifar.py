@@ -3,6 +3,7 @@ import http.server
 import shutil
 import tarfile
 import threading
+from contextlib import nullcontext
 from pathlib import Path
 
 import numpy as np
@@ -25,6 +26,7 @@ COUNTS = {"train": 90, "val": 10, "test": 20}
 def home(tmp_path, monkeypatch):
     monkeypatch.setenv("CNN_LAB_HOME", str(tmp_path / "home"))
     monkeypatch.setenv("no_proxy", "*")
+    monkeypatch.setattr(download, "PAUSES", (0, 0))
     return tmp_path / "home"
 
 
@@ -49,19 +51,27 @@ def archive(batches, tmp_path):
 def server(archive):
     class Handler(http.server.BaseHTTPRequestHandler):
         def do_GET(self):
-            served.requests += 1
             body = b"<html>Sign in</html>" if self.path == "/portal" else archive.read_bytes()
-            self.send_response(404 if self.path == "/gone" else 200)
-            self.send_header("Content-Length", str(len(body)))
+            asked = self.headers["Range"] if self.path != "/no_ranges" else None
+            start = int(asked[len("bytes=") : -1]) if asked else 0
+            served.starts.append(start)
+            fault = served.faults.pop(0) if served.faults else None
+            if self.path == "/gone" or fault == "busy" or start >= len(body):
+                return self.send_error(404 if self.path == "/gone" else 503 if fault else 416)
+            self.send_response(206 if asked else 200)
+            self.send_header("Content-Length", str(len(body) - start))
             self.send_header("Content-Encoding", "gzip")  # as some servers say of any .gz file
             self.end_headers()
-            self.wfile.write(body[: {"/cut": 1000, "/gone": 0}.get(self.path)])
+            self.wfile.write(body[start:][: 1000 if fault else None])
+            if fault == "stall":
+                self.rfile.read()  # until the client gives up
 
         def log_message(self, *_):
             pass
 
     with http.server.HTTPServer(("127.0.0.1", 0), Handler) as served:
-        served.requests, served.url = 0, f"http://127.0.0.1:{served.server_port}"
+        served.starts, served.faults = [], []
+        served.url = f"http://127.0.0.1:{served.server_port}"
         threading.Thread(target=served.serve_forever, args=(0.01,), daemon=True).start()
         yield served
         served.shutdown()
@@ -137,7 +147,7 @@ def test_other_data_is_recognised(tmp_path, name, message):
 def test_it_downloads_once(server, archive):
     data = Cifar10(url=server.url, sha256=sha256(archive))
     assert load_dataset(data, 32).counts == load_dataset(data, 32).counts == COUNTS
-    assert server.requests == 1
+    assert server.starts == [0]
 
 
 def test_any_archive_of_the_official_files_passes(server, batches, monkeypatch):
@@ -152,7 +162,6 @@ def test_any_archive_of_the_official_files_passes(server, batches, monkeypatch):
     [
         ("/", None, "checksum"),
         ("/", "a" * 64, "not data.sha256"),
-        ("/cut", None, "stopped after 1,000"),
         ("/gone", None, "Not Found"),
         ("/portal", None, "damaged"),
     ],
@@ -161,6 +170,55 @@ def test_a_bad_download_leaves_nothing(server, home, path, checksum, message):
     with pytest.raises(UserError, match=message):
         load_dataset(Cifar10(url=server.url + path, sha256=checksum), 32)
     assert left_in(home) == []
+
+
+@pytest.mark.parametrize(
+    ("path", "faults", "starts"),
+    [
+        ("/", ["cut", "stall", "busy", "cut", "cut"], [0, 1000, 2000, 2000, 3000, 4000]),
+        ("/no_ranges", ["cut", "cut"], [0, 0, 0]),
+    ],
+)
+def test_a_download_is_tried_again(server, archive, home, monkeypatch, path, faults, starts):
+    monkeypatch.setattr(download, "TIMEOUT_SECONDS", 1)
+    server.faults = faults
+    assert load_dataset(Cifar10(url=server.url + path, sha256=sha256(archive)), 32).counts == COUNTS
+    assert server.starts == starts
+    assert not list(home.glob(".*.partial"))
+
+
+def test_a_download_that_failed_goes_on_the_next_time(server, archive):
+    data, server.faults = Cifar10(url=server.url, sha256=sha256(archive)), ["cut", "busy", "busy"]
+    with pytest.raises(UserError, match=r"stopped after 1,000 bytes, which are kept.*503"):
+        load_dataset(data, 32)
+    assert load_dataset(data, 32).counts == COUNTS
+    assert server.starts == [0, 1000, 1000, 1000]
+
+
+@pytest.mark.parametrize("moment", ["downloading", "unpacking"])
+def test_a_download_goes_on_after_ctrl_c(server, archive, monkeypatch, moment):
+    def press_ctrl_c(*_, **__):
+        raise KeyboardInterrupt
+
+    data = Cifar10(url=server.url, sha256=sha256(archive))
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        if moment == "downloading":
+            server.faults = ["cut"]
+            patch.setattr(download, "progress_bar", lambda *_: nullcontext(press_ctrl_c))
+        else:
+            patch.setattr(cifar, "_extract", press_ctrl_c)
+        load_dataset(data, 32)
+    assert load_dataset(data, 32).counts == COUNTS
+    assert server.starts == [0, 1000 if moment == "downloading" else archive.stat().st_size]
+
+
+def test_a_file_address_works_and_a_download_has_a_limit(archive, home, monkeypatch):
+    data = Cifar10(url=archive.as_uri(), sha256=sha256(archive))
+    with monkeypatch.context() as patch, pytest.raises(UserError, match="larger than"):
+        patch.setattr(cifar, "MAX_BYTES", 1000)
+        load_dataset(data, 32)
+    assert left_in(home) == []
+    assert load_dataset(data, 32).counts == COUNTS
 
 
 def test_offline_it_says_where_to_put_the_archive(home, archive, monkeypatch):

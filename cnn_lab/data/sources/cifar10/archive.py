@@ -79,16 +79,25 @@ def _refuse_other_editions(source: str, names: list[str]) -> None:
 
 def _fetch(data: Cifar10, folder: Path) -> None:
     """Fill `folder` from an archive that the user put beside it, or else from `data.url`."""
-    placed, download = folder.with_name(ARCHIVE), folder.with_name(f".{ARCHIVE}.partial")
-    archive, source = (placed, str(placed)) if placed.is_file() else (download, data.url)
+    if (placed := folder.with_name(ARCHIVE)).is_file():
+        return _check_and_unpack(data, placed, folder, str(placed))
+    # Named by its address, so that only the same download goes on from it.
+    address = hashlib.sha256(ascii(data.url).encode()).hexdigest()[:16]
+    partial = folder.with_name(f".{ARCHIVE}.{address}.partial")
+    _download(data.url, partial, placed)
     try:
-        if archive == download:
-            _download(data.url, download, placed)
-        if data.sha256 and (found := _sha256(archive)) != data.sha256.lower():
-            raise UserError(f"The checksum of {source} is {found}, not data.sha256={data.sha256}.")
-        _unpack(archive, folder, source, official=not data.sha256)
-    finally:
-        download.unlink(missing_ok=True)
+        _check_and_unpack(data, partial, folder, data.url)
+    except UserError:
+        partial.unlink()
+        raise
+    for leftover in folder.parent.glob(f".{ARCHIVE}*.partial"):
+        leftover.unlink()
+
+
+def _check_and_unpack(data: Cifar10, archive: Path, folder: Path, source: str) -> None:
+    if data.sha256 and (found := _sha256(archive)) != data.sha256.lower():
+        raise UserError(f"The checksum of {source} is {found}, not data.sha256={data.sha256}.")
+    _unpack(archive, folder, source, official=not data.sha256)
 
 
 def _download(url: str, target: Path, by_hand: Path) -> None:
@@ -97,6 +106,8 @@ def _download(url: str, target: Path, by_hand: Path) -> None:
     try:
         download(url, target, "Downloading CIFAR-10", MAX_BYTES)
     except DownloadError as error:
+        if target.exists() and not target.stat().st_size:
+            target.unlink()
         raise UserError(
             f"CIFAR-10 could not be downloaded from {url}: {error}. Try again, or fetch it "
             f"elsewhere and save it as {by_hand}. data=demo needs no download."
