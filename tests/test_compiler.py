@@ -9,6 +9,7 @@ import pytest
 import torch
 import yaml
 
+from cnn_lab.fast.kernels import store
 from cnn_lab.system import hardware
 
 if torch.backends.cpu.get_cpu_capability() not in ("AVX2", "AVX512") or not hardware.openmp():
@@ -41,10 +42,47 @@ def test_a_small_network_needs_no_compiler(tmp_path):
 
 def test_a_second_process_compiles_only_what_was_damaged(tmp_path):
     assert uses_compiler("cifar10", tmp_path)
-    damaged, *others = (tmp_path / "kernels").iterdir()
+    [folder] = tmp_path.glob("kernels-*")
+    damaged, *others = folder.iterdir()
     code, written = damaged.read_bytes(), [path.stat().st_mtime_ns for path in others]
     damaged.write_bytes(code[:100])
     assert uses_compiler("cifar10", tmp_path)
     assert damaged.read_bytes() == code
     assert written and written == [path.stat().st_mtime_ns for path in others]
-    assert set((tmp_path / "kernels").iterdir()) == {damaged, *others}
+    assert set(folder.iterdir()) == {damaged, *others}
+
+
+@pytest.fixture
+def stored(tmp_path, monkeypatch):
+    monkeypatch.setenv("CNN_LAB_HOME", str(tmp_path))
+    store.write("first", b"code")
+    assert store.read("first") == b"code"
+    [path] = tmp_path.glob("kernels-*/*")
+    return path
+
+
+def test_a_kernel_under_another_name_is_not_loaded(stored):
+    stored.rename(stored.with_stem("second"))
+    assert store.read("second") is None
+
+
+@pytest.mark.parametrize("flaw", ["writable", "foreign", "link", "pipe"])
+def test_only_the_users_own_file_is_loaded(stored, tmp_path, monkeypatch, flaw):
+    if flaw == "writable":
+        stored.chmod(0o620)
+    elif flaw == "foreign":  # the next user finds this one's file in their own folder
+        user = os.geteuid() + 1
+        monkeypatch.setattr(os, "geteuid", lambda: user)
+        stored.parent.rename(tmp_path / f"kernels-{user}")
+    else:
+        moved = stored.rename(tmp_path / "elsewhere")
+        stored.symlink_to(moved) if flaw == "link" else os.mkfifo(stored)
+    assert store.read("first") is None
+
+
+def test_the_oldest_kernels_make_room(stored, monkeypatch):
+    monkeypatch.setattr(store, "MAX_FILES", 2)
+    os.utime(stored, (0, 0))
+    for name in ("second", "third"):
+        store.write(name, b"code")
+    assert sorted(path.stem for path in stored.parent.iterdir()) == ["second", "third"]

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from cnn_lab.data.augment import CUTOUT_GREY, LUMA, Draws, mixed_labels
+from cnn_lab.fast.kernels.bounds import expect
 from cnn_lab.fast.kernels.compiler import kernel
 from cnn_lab.fast.kernels.vectors import (
     FLOATS,
@@ -76,7 +77,11 @@ def _transform(
     images: Array, ys: Array, xs: Array, colours: Any, holes: Array, out: Array, *, whole: bool
 ) -> None:
     """With `whole`, every position is a whole pixel, so nothing needs blending."""
-    height, width = ys.shape[1], xs.shape[1]
+    batch, height, width = images.shape[0], ys.shape[1], xs.shape[1]
+    for table, columns in ((ys, height), (xs, width), (colours, 3), (holes, 4)):
+        expect(table, batch, columns)
+    expect(images, batch, height, 3 * width)
+    expect(out, *images.shape)
     source, result = (scratch(torch.uint8, 4 * LANES * (width // LANES + 1)) for _ in range(2))
     for n in share(images.shape[0]):
         for y in loop(height):
@@ -101,6 +106,9 @@ def _transform(
 
 @kernel
 def _mix(images: Array, partners: Array, blends: Array, boxes: Array, out: Array) -> None:
+    for table, columns in ((partners, 1), (blends, 1), (boxes, 4)):
+        expect(table, images.shape[0], columns)
+    expect(out, *images.shape)
     for n in share(images.shape[0]):
         partner = images.at(partners.number(n, 0))
         for y in loop(images.shape[1]):

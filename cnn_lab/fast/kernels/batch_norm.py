@@ -6,12 +6,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from cnn_lab.fast.kernels.bounds import expect
 from cnn_lab.fast.kernels.compiler import kernel
 from cnn_lab.fast.kernels.functions import ACTIVATIONS
-from cnn_lab.fast.kernels.vectors import THREAD, Array, Cell, Value, grid, loop, share
+from cnn_lab.fast.kernels.vectors import THREAD, THREADS, Array, Cell, Value, grid, loop, share
 
 
 def _sum_up(x: Array, totals: Array, terms: Callable[[Any], tuple[Value, Value]]) -> None:
+    expect(totals, THREADS, 2, x.shape[3])
     for n in share(x.shape[0]):
         for y, c in grid(x.shape[1], x.shape[3]):
             sums = Cell(), Cell()
@@ -28,6 +30,8 @@ def _totals(x: Tensor) -> Tensor:
 
 @kernel
 def _moments(x: Array, origin: Array | None, totals: Array) -> None:
+    expect(origin, x.shape[3])
+
     def terms(at: Any) -> tuple[Value, Value]:
         value = x[at] - (origin[at[3]] if origin else 0)
         return value, value * value
@@ -43,6 +47,8 @@ def channel_sums(x: Tensor) -> Tensor:
 @kernel
 def _normalise(x: Array, affine: Array, out: Array, *, name: str) -> None:
     """`affine` holds each channel's mean, scale and bias."""
+    expect(affine, 3, x.shape[3])
+    expect(out, *x.shape)
     for n in share(x.shape[0]):
         for y, column, c in grid(*x.shape[1:]):
             value = (x[n, y, column, c] - affine[0, c]) * affine[1, c] + affine[2, c]
@@ -53,6 +59,10 @@ def _normalise(x: Array, affine: Array, out: Array, *, name: str) -> None:
 def _through_activation(
     x: Array, affine: Array, grad: Array, out: Array, sums: Array, *, name: str
 ) -> None:
+    expect(affine, 3, x.shape[3])
+    expect(grad, *x.shape)
+    expect(out, *x.shape)
+
     def terms(at: Any) -> tuple[Value, Value]:
         centred = x[at] - affine[0, at[3]]
         _, slope = ACTIVATIONS[name](centred * affine[1, at[3]] + affine[2, at[3]])
@@ -64,6 +74,9 @@ def _through_activation(
 
 @kernel
 def _through_statistics(x: Array, affine: Array, corrections: Array, grad: Array) -> None:
+    expect(affine, 3, x.shape[3])
+    expect(corrections, 2, x.shape[3])
+    expect(grad, *x.shape)
     for n in share(x.shape[0]):
         for y, column, c in grid(*x.shape[1:]):
             correction = corrections[0, c] + corrections[1, c] * (x[n, y, column, c] - affine[0, c])

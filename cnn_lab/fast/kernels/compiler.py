@@ -1,6 +1,5 @@
 """Compile a kernel for the shapes it is called with, cache it, and run it on torch's threads."""
 
-import contextlib
 import ctypes
 import functools
 import hashlib
@@ -12,14 +11,14 @@ import llvmlite.binding as llvm
 import torch
 from torch import Tensor
 
-from cnn_lab.fast.kernels import vectors
-from cnn_lab.fast.kernels.vectors import Array, Value, emit
+from cnn_lab.fast.kernels import store, vectors
+from cnn_lab.fast.kernels.vectors import ELEMENTS, Array, Value, emit
 from cnn_lab.system import hardware
 from cnn_lab.system.errors import UserError
-from cnn_lab.system.storage import atomic_write, data_home
 
 # Every OpenMP thread enters here. If the team is smaller than asked for, each does several parts.
-# The call is an array of integers: parts, scratch memory, then two for each argument.
+# The call is an array of integers: parts, scratch memory, a flag that the kernel sets if it
+# refuses the shapes, then two for each argument.
 _TEMPLATE = """
 define void @kernel(ptr noalias %call) nounwind "min-legal-vector-width"="512" {{
 entry:
@@ -41,6 +40,10 @@ done:
   %parts = trunc i64 %threads to i32
   %more = icmp slt i32 %next, %parts
   br i1 %more, label %work, label %exit
+refuse:
+  %refused = getelementptr i64, ptr %call, i64 2
+  store i64 1, ptr %refused
+  br label %exit
 exit:
   ret void
 }}
@@ -60,11 +63,14 @@ def kernel(body: Callable[..., None]) -> Callable[..., None]:
         if torch.is_grad_enabled():  # as in a backward pass with create_graph
             raise UserError("Second derivatives need trainer.fast_kernels=false.")
         threads = torch.get_num_threads()
-        call = [threads, 0]
+        call = [threads, 0, 0]
         forms: list[Any] = []
         for argument in arguments:
             if isinstance(argument, Tensor):
-                assert argument.is_contiguous()
+                if not (
+                    argument.is_cpu and argument.is_contiguous() and argument.dtype in ELEMENTS
+                ):
+                    raise _refusal(body, arguments)
                 call += argument.data_ptr(), (shape := argument.shape)[0]
                 # Only a lone first dimension is a constant: any other may be the batch.
                 forms.append((argument.dtype, len(shape), *(shape[1:] or shape)))
@@ -79,9 +85,24 @@ def kernel(body: Callable[..., None]) -> Callable[..., None]:
         function, scratch_bytes = compiled[key]
         memory = torch.empty(threads * scratch_bytes, dtype=torch.uint8, device="cpu")
         call[1] = memory.data_ptr()
-        hardware.openmp().GOMP_parallel(function, (ctypes.c_int64 * len(call))(*call), threads, 0)
+        slots = (ctypes.c_int64 * len(call))(*call)
+        hardware.openmp().GOMP_parallel(function, slots, threads, 0)
+        if slots[2]:
+            raise _refusal(body, arguments)
 
     return run
+
+
+def _refusal(body: Any, arguments: tuple[Any, ...]) -> ValueError:
+    given = "; ".join(
+        f"{each.dtype} {tuple(each.shape)} with strides {each.stride()} on {each.device}"
+        for each in arguments
+        if isinstance(each, Tensor)
+    )
+    return ValueError(
+        f"The kernel {body.__module__}.{body.__name__} cannot take these tensors: {given}. "
+        "Set trainer.fast_kernels=false."
+    )
 
 
 def _trace(body: Any, forms: list[Any], constants: dict[str, Any]) -> tuple[str, int]:
@@ -97,7 +118,7 @@ def _trace(body: Any, forms: list[Any], constants: dict[str, Any]) -> tuple[str,
         dtype, rank, *shape = form
         return Array(read("ptr", slot), dtype, [read("i64", slot + 1), *shape][-rank:])
 
-    body(*(argument(2 + 2 * place, form) for place, form in enumerate(forms)), **constants)
+    body(*(argument(3 + 2 * place, form) for place, form in enumerate(forms)), **constants)
     text = map("\n".join, (program.cells, program.lines, sorted(program.declarations)))
     return _TEMPLATE.format(*text, scratch_bytes=program.scratch_bytes), program.scratch_bytes
 
@@ -121,17 +142,9 @@ def _backend() -> tuple[llvm.TargetMachine, llvm.ExecutionEngine, str]:
 def _load(source: str, name: str) -> ctypes.c_void_p:
     machine, engine, identity = _backend()
     name = f"{name.strip('_')}_{hashlib.sha256((identity + source).encode()).hexdigest()[:24]}"
-    path = data_home() / "kernels" / f"{name}.o"
-    stored = b""
-    with contextlib.suppress(OSError):
-        stored = path.read_bytes()
-    checksum, code = stored[:32], stored[32:]
-    if checksum != hashlib.sha256(code).digest():  # absent or damaged
+    if (code := store.read(name)) is None:
         code = _compile(source.replace("@kernel", f"@{name}"), machine)
-        with contextlib.suppress(OSError):  # without a cache, each run compiles
-            path.parent.mkdir(parents=True, exist_ok=True)
-            with atomic_write(path) as file:
-                file.write(hashlib.sha256(code).digest() + code)
+        store.write(name, code)
     engine.add_object_file(llvm.ObjectFileRef.from_data(code))
     engine.finalize_object()
     return ctypes.c_void_p(engine.get_function_address(name))

@@ -6,11 +6,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from cnn_lab.fast.kernels.bounds import expect
 from cnn_lab.fast.kernels.compiler import kernel
 from cnn_lab.fast.kernels.products import TILE, TILE_COLUMNS, column_runs, outer_sum, transpose
 from cnn_lab.fast.kernels.vectors import (
     LANES,
     THREAD,
+    THREADS,
     Array,
     clamp,
     grid,
@@ -56,6 +58,10 @@ def _times(a: Array, panel: Array, out: Array, cs: list[Any], add: bool) -> None
 @kernel
 def _by_transposed(a: Array, b: Array, parts: Array) -> None:
     """Each thread's part of a @ b.T, from its share of the columns of both."""
+    (batch, features), units = a.shape, parts.shape[1]
+    expect(b, units // LANES * LANES, features // STRIP * STRIP)  # whole panels
+    expect(b, units, features)
+    expect(parts, THREADS * batch, units)
     depth = math.gcd(a.shape[1], 256)
     panel, step = _panel(a, depth)
     for block in share(a.shape[1] // depth):
@@ -75,6 +81,9 @@ def _by_transposed(a: Array, b: Array, parts: Array) -> None:
 def _by_wide(a: Array, b: Array, out: Array) -> None:
     """a @ b, a strip of b's columns at a time."""
     panel, step = _panel(a, a.shape[1])
+    expect(b, panel.shape[0] * step, b.shape[1] // STRIP * STRIP)  # whole panels
+    expect(b, a.shape[1], out.shape[1])
+    expect(out, a.shape[0], b.shape[1])
     for strip in share(b.shape[1] // STRIP):
         for k, c in grid(*panel.shape):
             rows = [b[k * step + j, strip * STRIP + c] for j in range(step)]

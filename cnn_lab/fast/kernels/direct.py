@@ -1,5 +1,6 @@
 """Convolution by its definition, for few channels: an image at a time, so it stays in cache."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,10 +9,28 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from cnn_lab.fast.kernels.batch_norm import channel_sums
+from cnn_lab.fast.kernels.bounds import expect, expect_at_least
 from cnn_lab.fast.kernels.compiler import kernel
-from cnn_lab.fast.kernels.pooling import Geometry, copy, outputs, read_unpooled, write_pooled
+from cnn_lab.fast.kernels.pooling import (
+    Geometry,
+    copy,
+    expect_outputs,
+    outputs,
+    read_unpooled,
+    write_pooled,
+)
 from cnn_lab.fast.kernels.products import TILE, column_runs, outer_sum, paired
-from cnn_lab.fast.kernels.vectors import THREAD, Array, grid, loop, pair, runs, scratch, share
+from cnn_lab.fast.kernels.vectors import (
+    THREAD,
+    THREADS,
+    Array,
+    grid,
+    loop,
+    pair,
+    runs,
+    scratch,
+    share,
+)
 
 
 def _pack(filters: Tensor, dtype: torch.dtype) -> Tensor:
@@ -20,6 +39,17 @@ def _pack(filters: Tensor, dtype: torch.dtype) -> Tensor:
     if paired(dtype):
         filters = F.pad(filters.to(dtype), (0, filters.shape[2] % 2)).contiguous().view(torch.int32)
     return filters.permute(1, 2, 0).contiguous()[None]
+
+
+def _expect_packed(filters: Any, dtype: torch.dtype, size: int, depth: int, channels: int) -> None:
+    expect(filters, 1, size, math.ceil(size * depth / (2 if paired(dtype) else 1)), channels)
+
+
+def _expect_maps(x: Array, out: Array, winners: Any, g: Geometry) -> None:
+    expect_outputs(out, winners, x.shape[0], (*g.out, out.shape[3]), g.window)
+    for side, out_side in zip(x.shape[1:3], g.out, strict=True):  # padding makes up the rest
+        expect_at_least(side + g.before, out_side)
+        expect_at_least(out_side + g.size - 1, side + g.before)
 
 
 def _canvas(dtype: torch.dtype, out: Sequence[int], size: int, channels: int) -> Array:
@@ -85,6 +115,9 @@ def _add_filter_gradient(canvas: Array, grad: Array, total: Array) -> None:
 
 @kernel
 def _forward(x: Array, filters: Array, bias: Any, out: Array, winners: Any, *, g: Geometry) -> None:
+    _expect_maps(x, out, winners, g)
+    _expect_packed(filters, x.dtype, g.size, x.shape[3], out.shape[3])
+    expect(bias, out.shape[3])
     canvas = _canvas(x.dtype, g.out, g.size, x.shape[3])
     full = scratch(x.dtype, *g.out, out.shape[3]) if g.window else None
     for n in share(x.shape[0]):
@@ -99,6 +132,10 @@ def _backward(
     x: Array, grad: Array, winners: Any, flipped: Any, x_grad: Any, parts: Any, *, g: Geometry
 ) -> None:
     """Either gradient may be None. The filters' comes in parts, one for each thread."""
+    _expect_maps(x, grad, winners, g)
+    _expect_packed(flipped, x.dtype, g.size, grad.shape[3], x.shape[3])
+    expect(x_grad, *x.shape)
+    expect(parts, THREADS, g.size, g.size * x.shape[3], grad.shape[3])
     margin = g.size - 1 - g.before if x_grad else 0
     padded = _canvas(x.dtype, x.shape[1:3], g.size, grad.shape[3])
     full = padded.crop(margin, margin, g.out)

@@ -13,8 +13,16 @@ import torch
 from torch import Tensor
 
 from cnn_lab.fast.kernels.batch_norm import channel_sums
+from cnn_lab.fast.kernels.bounds import expect, expect_at_least
 from cnn_lab.fast.kernels.compiler import kernel
-from cnn_lab.fast.kernels.pooling import Geometry, Window, outputs, read_unpooled, write_pooled
+from cnn_lab.fast.kernels.pooling import (
+    Geometry,
+    Window,
+    expect_outputs,
+    outputs,
+    read_unpooled,
+    write_pooled,
+)
 from cnn_lab.fast.kernels.products import TILE, TILE_COLUMNS, outer_sum, paired, swap_channels
 from cnn_lab.fast.kernels.vectors import (
     FLOATS,
@@ -133,6 +141,14 @@ def _tiles(canvas: Array, n: Any, layout: Layout) -> Iterator[tuple[Any, ...]]:
         yield canvas.crop(i * steps[0], j * steps[1], layout.extent), (n * down + i) * across + j, c
 
 
+def _expect(layout: Layout, maps: Array, winners: Array, spectrum: Array) -> None:
+    batch, _, _, channels = maps.shape
+    expect_outputs(maps, winners, batch, (*layout.size, channels), layout.window)
+    parts = 1 if spectrum.dtype == torch.int32 else 2
+    expect(spectrum, spectrum.shape[0], parts, math.ceil(channels / LANES) * LANES)
+    expect_at_least(spectrum.shape[0], batch * layout.tiling.tiles * layout.tiling.frequencies)
+
+
 def _workspace(layout: Layout, maps: Array) -> tuple[Array, Array, Array]:
     """A canvas for all tiles, the map's place in it, and a tile transformed along its rows."""
     period, counts, steps = layout.tiling
@@ -145,6 +161,7 @@ def _workspace(layout: Layout, maps: Array) -> tuple[Array, Array, Array]:
 @kernel
 def _analyse(maps: Array, winners: Array, spectrum: Array, *, layout: Layout, sign: int) -> None:
     """From maps to their spectrum: along each tile's rows, then down its columns."""
+    _expect(layout, maps, winners, spectrum)
     period, (height, width) = layout.tiling.period, layout.extent
     plane = spectrum.shape[0] // layout.tiling.frequencies
     canvas, inside, halfway = _workspace(layout, maps)
@@ -182,6 +199,8 @@ def _synthesise(
     spectrum: Array, bias: Array | None, maps: Array, winners: Array, *, layout: Layout, sign: int
 ) -> None:
     """From a spectrum to maps, as the real part of the transform; tiles that overlap add up."""
+    _expect(layout, maps, winners, spectrum)
+    expect(bias, maps.shape[3])
     (period, counts, steps), (height, width) = layout.tiling, layout.extent
     plane = spectrum.shape[0] // layout.tiling.frequencies
     overlapping = any(counts[axis] > 1 and layout.extent[axis] > steps[axis] for axis in (0, 1))
@@ -237,8 +256,15 @@ def _multiply(
 
     width = min(TILE_COLUMNS // 2, out.shape[2] // LANES)
     height = TILE // (2 * width)
+    a_rows, b_rows, out_rows = (x.shape[0] // frequencies for x in (a, b, out))
+    expect(a, a.shape[0], b.shape[1], a.shape[2])
+    expect(out, out.shape[0], *b.shape[1:])
+    expect_at_least(a.shape[2] if transpose else a_rows, rows, height)
+    expect_at_least(a_rows if transpose else a.shape[2], depth)
+    expect_at_least(b_rows, depth)
+    expect_at_least(out_rows, rows, height)
     for f in share(frequencies):
-        a_row, b_row, out_row = (x.shape[0] // frequencies * f for x in (a, b, out))
+        a_row, b_row, out_row = a_rows * f, b_rows * f, out_rows * f
         for m in loop(rows, height):
             first = clamp(m, 0, rows - height)  # the last tile overlaps the one before
             ms = [first + offset for offset in range(height)]
@@ -285,6 +311,8 @@ class FourierConv(torch.autograd.Function):
         x_layout = Layout(tiling, (x.shape[1], x.shape[2]), before, (height, width))
         filter_layout = Layout(Tiling(tiling.period), (size, size), 0, (size, size), is_filter=True)
         out_layout = Layout(tiling, out_size, 0, tiling.steps, window)
+        if depth != x.shape[3]:  # the spectra are padded, so no kernel would notice
+            raise ValueError(f"Filters for {depth} channels cannot take {x.shape[3]}.")
         x_spectrum = _transform(x, x_layout, x.dtype)
         weights = _transform(swap_channels(filters), filter_layout, x.dtype)
         product = _spectrum(tiling, rows, channels, x.dtype)

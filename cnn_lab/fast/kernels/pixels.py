@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from cnn_lab.fast.kernels.bounds import expect
 from cnn_lab.fast.kernels.compiler import kernel
 from cnn_lab.fast.kernels.functions import inverse_root
 from cnn_lab.fast.kernels.vectors import (
@@ -26,7 +27,7 @@ def _mean_power(image: Array, origin: Value, power: int) -> Value:
         row = Cell()
         for x in loop(width, LANES):
             term = image[y, x] - origin
-            if mask := image.mask(x):
+            if (mask := image.mask(x)) is not None:
                 term = where(mask, term, 0)
             row.value += term * term if power == 2 else term
         total.value += row.value
@@ -37,7 +38,10 @@ def _mean_power(image: Array, origin: Value, power: int) -> Value:
 
 @kernel
 def _standardise(images: Array, given: Array | None, out: Array) -> None:
-    floor = 1 / (images.shape[1] * images.shape[2])
+    _, height, width = images.shape
+    expect(given, 2, width)
+    expect(out, *images.shape)
+    floor = 1 / (height * width)
     for n in share(images.shape[0]):
         if not given:
             first = images[n, 0, 0]

@@ -1,12 +1,13 @@
 """Max pooling: alone, after LRN, or as the way in and out of a convolution's per-image canvas."""
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from cnn_lab.fast.kernels.bounds import expect
 from cnn_lab.fast.kernels.compiler import kernel
 from cnn_lab.fast.kernels.lrn import Response, respond
 from cnn_lab.fast.kernels.vectors import (
@@ -45,6 +46,15 @@ def outputs(like: Tensor, size: Pair, channels: int, window: Window | None) -> t
     """An empty batch of maps, pooled if there is a window, and room for each window's winner."""
     out = like.new_empty(len(like), *(window.out if window else size), channels)
     return out, torch.empty_like(out, dtype=torch.uint8) if window else None
+
+
+def expect_outputs(
+    out: Array, winners: Any, batch: Any, shape: Sequence[int], window: Window | None
+) -> None:
+    """Refuse all but what `outputs` gives for maps of `shape`, which is (y, x, channel)."""
+    *size, channels = shape
+    for array in (out, winners):
+        expect(array, batch, *(window.out if window else size), channels)
 
 
 def _overhangs(window: Window, canvas: Array, axis: int) -> bool:
@@ -109,6 +119,7 @@ def read_unpooled(
 
 @kernel
 def _forward(x: Array, out: Array, winners: Any, *, response: Any, window: Any) -> None:
+    expect_outputs(out, winners, x.shape[0], x.shape[1:], window)
     full = scratch(x.dtype, *x.shape[1:]) if response and window else None
     for n in share(x.shape[0]):
         if response:
@@ -119,6 +130,8 @@ def _forward(x: Array, out: Array, winners: Any, *, response: Any, window: Any) 
 
 @kernel
 def _backward(x: Any, grad: Array, winners: Any, out: Array, *, response: Any, window: Any) -> None:
+    expect(x, *out.shape)
+    expect_outputs(grad, winners, out.shape[0], out.shape[1:], window)
     full = scratch(out.dtype, *out.shape[1:]) if response and window else None
     for n in share(out.shape[0]):
         if window:

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from cnn_lab.fast.kernels.bounds import expect
 from cnn_lab.fast.kernels.compiler import kernel
 from cnn_lab.fast.kernels.vectors import (
     AVX512,
@@ -49,6 +50,8 @@ def transpose(rows: list[Value]) -> list[Value]:
 def _swap(x: Array, out: Array) -> None:
     """Past an edge, the last row is read or written again."""
     (_, size, _, depth), channels = x.shape, out.shape[3]
+    expect(x, channels, size, size, depth)
+    expect(out, depth, size, size, channels)
     for block in share(math.ceil(channels / LANES)):
         for dy, dx, c in grid(size, size, depth):
             rows = [x[clamp(block * LANES + i, 0, channels - 1), dy, dx, c] for i in range(LANES)]

@@ -85,6 +85,9 @@ class Value:
     def __str__(self) -> str:
         return f"{self.kind} {self.name}"
 
+    def __bool__(self) -> bool:
+        raise TypeError("A Value is known only when the kernel runs. Choose with `where`.")
+
     __add__ = __radd__ = _operator("fadd", "add", neutral=0)
     __mul__ = __rmul__ = _operator("fmul", "mul", neutral=1)
     __sub__, __rsub__ = _operator("fsub", "sub", neutral=0), _operator("fsub", "sub", swap=True)
@@ -268,7 +271,7 @@ class Array:
         """A vector in the type in which it is stored."""
         index = index if isinstance(index, tuple) else (index,)
         address, kind, mask = self._address(index), vector(self.element), self.mask(index[-1])
-        if mask:
+        if mask is not None:
             zeros = Value(kind, "zeroinitializer")
             return call(kind, f"llvm.masked.load.{self.suffix}", address, UNALIGNED, mask, zeros)
         return emit(kind, f"load {kind}, {address}, align 1")
@@ -280,7 +283,7 @@ class Array:
             x = _narrow(x)
         elif self.dtype == torch.uint8:
             x = x.to(vector("i8"), "trunc")
-        if mask := self.mask(index[-1]):
+        if (mask := self.mask(index[-1])) is not None:
             call("void", f"llvm.masked.store.{self.suffix}", x, address, UNALIGNED, mask)
         else:
             emit("void", f"store {x}, {address}, align 1")

@@ -1,0 +1,124 @@
+"""A kernel stays inside its tensors, and refuses those that it was not written for."""
+
+import numpy as np
+import pytest
+import torch
+
+from cnn_lab.data.augment import draw
+from cnn_lab.settings.augment import AugmentSettings
+from cnn_lab.system import hardware
+
+if torch.backends.cpu.get_cpu_capability() not in ("AVX2", "AVX512") or not hardware.openmp():
+    pytest.skip("the fast path is off on this machine", allow_module_level=True)
+
+from cnn_lab.fast.kernels import (
+    augment,
+    batch_norm,
+    dense,
+    direct,
+    fourier,
+    pixels,
+    pooling,
+    products,
+    vectors,
+)
+from cnn_lab.fast.kernels.lrn import Response
+
+MODULES = (augment, batch_norm, dense, direct, fourier, pixels, pooling, products)
+KERNELS = [
+    (module, name)
+    for module in MODULES
+    for name, value in vars(module).items()
+    if name.startswith("_") and hasattr(value, "__wrapped__")
+]
+GUARD, PATTERN = 4096, 0xFF  # as a float the pattern is NaN, so reading it shows too
+
+
+def use_every_kernel(dtype):
+    """Forward and backward, with sizes that end in the middle of a vector."""
+    torch.manual_seed(0)
+    images = torch.randint(256, (3, 5, 4, 3), dtype=torch.uint8)
+    rows, settings = np.arange(3), AugmentSettings(crop=0.3, colour=0.4, mixup=1)
+    draws = draw(images.numpy(), rows, settings, np.random.default_rng(0), 0)
+    mixed, _ = augment.augment(images, torch.from_numpy(rows), draws, 3)
+    x = pixels.standardise(mixed, torch.rand(2, 3) / 100, dtype).requires_grad_()
+    filters, bias = torch.randn(5, 2, 2, 3).requires_grad_(), torch.randn(5).requires_grad_()
+    flat = torch.randn(2, dense.STRIP).to(dtype if products.paired(dtype) else torch.float32)
+    weight = torch.randn(vectors.LANES, dense.STRIP).requires_grad_()
+    geometry = pooling.Geometry(2, (4, 3), 0, pooling.Window(2, 2, (0, 0), (2, 2)))
+    norm = torch.nn.BatchNorm2d(3)
+    outputs = [
+        direct.DirectConv.apply(x, filters, bias, geometry),
+        fourier.FourierConv.apply(next(fourier.tilings(geometry)), x, filters, bias, geometry),
+        pooling.LrnPool.apply(x, Response("relu", 1, 1.0, 0.1), geometry.window),
+        batch_norm.BatchNorm.apply(x, norm.weight, norm.bias, norm, "relu"),
+        dense.Dense.apply(flat.requires_grad_(), weight),
+    ]
+    total = sum(output.float().square().sum() for output in outputs)
+    return [*outputs, *torch.autograd.grad(total, (x, filters, bias, flat, weight))]
+
+
+def intercept(patch, before):
+    """Have `before(kernel, arguments, constants)` run in place of each kernel."""
+    for module, name in KERNELS:
+        kernel = getattr(module, name)
+        patch.setattr(module, name, lambda *a, kernel=kernel, **c: before(kernel, a, c))
+
+
+def run_between_guards(kernel, arguments, constants):
+    arguments, buffers = list(arguments), []
+    for place, tensor in enumerate(arguments):
+        if isinstance(tensor, torch.Tensor):
+            buffer = torch.full((tensor.nbytes + 2 * GUARD,), PATTERN, dtype=torch.uint8)
+            inside = buffer[GUARD:-GUARD].view(tensor.dtype).view(tensor.shape)
+            arguments[place] = inside.copy_(tensor)
+            buffers.append((buffer, inside, tensor))
+    kernel(*arguments, **constants)
+    for buffer, inside, tensor in buffers:
+        assert (buffer[:GUARD] == PATTERN).all() and (buffer[-GUARD:] == PATTERN).all(), kernel
+        tensor.data.copy_(inside)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_no_kernel_reaches_past_its_tensors(monkeypatch, dtype):
+    expected = use_every_kernel(dtype)
+    intercept(monkeypatch, run_between_guards)
+    torch.testing.assert_close(use_every_kernel(dtype), expected, rtol=0, atol=0)
+
+
+@pytest.fixture(scope="module")
+def calls():
+    """The first call of each kernel."""
+    found = {}
+
+    def record(kernel, arguments, constants):
+        found.setdefault(kernel, (arguments, constants))
+        kernel(*arguments, **constants)
+
+    with pytest.MonkeyPatch.context() as patch:
+        intercept(patch, record)
+        use_every_kernel(torch.float32)
+    return found
+
+
+@pytest.mark.parametrize(("module", "name"), KERNELS, ids=lambda x: getattr(x, "__name__", x))
+@torch.no_grad()
+def test_a_wrong_tensor_is_refused(calls, module, name):
+    kernel = getattr(module, name)
+    arguments, constants = calls[kernel]
+    places = [place for place, each in enumerate(arguments) if isinstance(each, torch.Tensor)]
+    for place in places:
+        tensor = arguments[place]
+        wrong = [tensor.to("meta"), tensor.double(), torch.stack([tensor] * 2, -1)[..., 0]]
+        if place or name not in ("_moments", "_analyse"):  # their results suit a smaller batch
+            wrong.append(tensor[:0])
+        if place == places[-1]:  # each other shape is compiled anew, so only one is tried
+            wrong.append(torch.cat([tensor, tensor], -1))
+        for each in wrong:
+            with pytest.raises(ValueError, match="cannot take these tensors"):
+                kernel(*arguments[:place], each, *arguments[place + 1 :], **constants)
+
+
+def test_a_value_has_no_truth_while_a_kernel_is_written():
+    with pytest.raises(TypeError, match="where"):
+        bool(vectors.THREAD)
