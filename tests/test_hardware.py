@@ -61,3 +61,24 @@ def test_tuning_flushes_denormals_on_every_thread():
 
 def test_the_cpu_has_a_name():
     assert hardware.cpu_name().strip()
+
+
+@pytest.mark.parametrize(
+    ("asked", "limit", "threads"),
+    [("", "", 8), ("1", "", 1), ("3,2", "", 3), ("64", "", 8), ("4", "2", 2), ("0", "many", 8)],
+)
+def test_openmps_variables_lower_the_default_threads(monkeypatch, asked, limit, threads):
+    monkeypatch.setenv("OMP_NUM_THREADS", asked)
+    monkeypatch.setenv("OMP_THREAD_LIMIT", limit)
+    assert hardware.usable_threads(8) == threads
+
+
+@pytest.mark.parametrize(("given", "policy"), [(None, "passive"), ("active", "active")])
+def test_waiting_threads_sleep_unless_the_user_chose(monkeypatch, given, policy):
+    monkeypatch.delenv("OMP_WAIT_POLICY", raising=False)
+    if given:
+        monkeypatch.setenv("OMP_WAIT_POLICY", given)
+    assert python(
+        "import os, sys; from cnn_lab.cli import process; process.allow_tuning()\n"
+        "print(os.environ['OMP_WAIT_POLICY'], 'torch' in sys.modules)"
+    ) == [policy, "False"]

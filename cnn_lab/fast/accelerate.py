@@ -35,6 +35,7 @@ def accelerate(
     It shares the network's parameters. A call that it was not written for runs the plain code.
     `start` and `stop` limit it to a slice of the blocks.
     """
+    hardware.match_threads_to_openmp()  # training and scoring all pass here, fast or not
     plain = network if (start, stop) == (0, None) else partial(network, start=start, stop=stop)
     if not enabled:
         return Backend(plain)

@@ -11,12 +11,21 @@ from typing import Any
 
 from cnn_lab.system.errors import UserError
 
+_OMP_PAUSE_SOFT = 1  # from omp.h
+
 
 def available_cores(root: Path = Path("/")) -> int:
     """The cores that this process may use, given its affinity and its container's quota."""
     allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     # Rounded down: a thread that is throttled stalls all the others.
     return max(1, int(min([allowed or 1, *_quotas(root)])))
+
+
+def usable_threads(cores: int) -> int:
+    """The threads for a process that has `cores`: fewer if OpenMP's variables ask for fewer."""
+    given = (os.environ.get(name, "") for name in ("OMP_NUM_THREADS", "OMP_THREAD_LIMIT"))
+    outermost = (text.partition(",")[0].strip() for text in given)
+    return max(1, min([cores, *(int(text) or cores for text in outermost if text.isdecimal())]))
 
 
 def _quotas(root: Path) -> Iterator[float]:
@@ -69,7 +78,26 @@ def openmp() -> Any:
     import torch
 
     library = ctypes.CDLL(torch._C.__file__)
-    return library if hasattr(library, "GOMP_parallel") else None
+    if not hasattr(library, "GOMP_parallel"):
+        return None
+    if hasattr(library, "omp_pause_resource_all"):
+        # A forked child would wait for ever for its parent's threads. They start again when needed.
+        os.register_at_fork(before=lambda: library.omp_pause_resource_all(_OMP_PAUSE_SOFT))
+    return library
+
+
+def match_threads_to_openmp() -> None:
+    """Have torch ask for no more threads than it will get, since oneDNN waits for them all.
+
+    From the first call on, the process is also safe to fork.
+    """
+    import torch
+
+    if library := openmp():
+        library.omp_set_dynamic(0)
+        granted = library.omp_get_thread_limit() if library.omp_get_max_active_levels() else 1
+        if torch.get_num_threads() > granted:
+            torch.set_num_threads(granted)
 
 
 def choose_device(accelerator: str, count: int = 1) -> str:

@@ -4,9 +4,12 @@ import atexit
 import ctypes
 import gc
 import mmap
+import os
 import platform
 from collections.abc import Iterator
 from contextlib import contextmanager
+
+from cnn_lab.system.hardware import match_threads_to_openmp
 
 _M_TRIM_THRESHOLD, _M_MMAP_MAX, _MADV_HUGEPAGE = -1, -4, 14  # from glibc's headers
 _GIGABYTE = 2**30
@@ -17,6 +20,8 @@ def allow_tuning() -> None:
     """Let `importing_torch` tune this process, because it belongs to cnn-lab alone."""
     global _allowed
     _allowed = True
+    # Beside a busy program, a thread that spins as it waits takes the core from the one it awaits.
+    os.environ.setdefault("OMP_WAIT_POLICY", "passive")  # read once, when torch is imported
 
 
 @contextmanager
@@ -26,6 +31,7 @@ def importing_torch() -> Iterator[None]:
     gc.disable()  # collecting takes a fifth of the imports' time, and finds nothing
     try:
         yield
+        match_threads_to_openmp()
         if _allowed and not _tuned:
             _tune()
     finally:
