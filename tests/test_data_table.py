@@ -73,7 +73,8 @@ def test_single_label_tables(load, text):
         "file,label1,label2\n1.png,cat,dog\n2.png,dog,\n3.png,,\n4.png,,cat\n",
         "4\ncat dog \n1.png  1  1\n2.png -1  1\n3.png -1 -1\n4.png  1 -1\n",
         "id,cat,dog\n1,+1,1.0\n2,-1,1\n3,-1.0,−1\n4,1,-1\n",
-        'id\tchoice\n1\t{{"choices": ["cat", "dog"]}}\n2\tdog\n3\t\n4\t{{"cat": true, "dog": false}}',
+        'id\tchoice\n1\t{{"choices": ["cat", "dog"]}}\n2\tdog\n3\t\n'
+        '4\t{{"cat": true, "dog": false}}',
         'id\ttags\n1\t[{{"id": 3, "label": "cat"}}, {{"label": "d\\u006fg"}}]'
         '\n2\t("dog",)\n3\t[]\n4\tcat',
         "id,tags\n1,['cat' 'dog']\n2,[dog]\n3,[]\n4,['cat']\n",

@@ -25,7 +25,7 @@ SMALLEST_SIDE = 140
 def prepare(
     settings: Settings, stored: RunFolder | None = None, in_sweep: bool = False
 ) -> tuple[Settings, Dataset]:
-    """The data, in the split of `stored`, and settings whose size, range and loss are chosen."""
+    """The data, in the split of `stored`, and settings with nothing left on `auto`."""
     if settings.model.image_size == "auto":
         model = settings.model.model_copy(update={"image_size": _side_for(settings)})
         settings = settings.model_copy(update={"model": model})
@@ -40,9 +40,19 @@ def prepare(
     if dataset.measured_range:
         data = settings.data.model_copy(update={"range": dataset.measured_range})
         settings = settings.model_copy(update={"data": data})
+    if settings.model.normalize == "auto":
+        model = settings.model.model_copy(update={"normalize": _normalize_for(settings, dataset)})
+        settings = settings.model_copy(update={"model": model})
     if isinstance(settings.loss, AutoLoss):
         settings = settings.model_copy(update={"loss": dataset.task.choose_loss(settings.loss)})
     return settings, dataset
+
+
+def _normalize_for(settings: Settings, dataset: Dataset) -> str:
+    """In a measurement, such as a temperature, the level itself may tell the class."""
+    if settings.model.init_from:
+        return RunFolder(settings.model.init_from).read_settings(trust_code=True).model.normalize
+    return "dataset" if dataset.extents and settings.data.range != "per_image" else "per_image"
 
 
 def _side_for(settings: Settings) -> int:

@@ -22,7 +22,7 @@ class Normalize(nn.Module):
 
     def __init__(self, mode: str) -> None:
         super().__init__()
-        self.mode = mode
+        self.mode = "per_image" if mode == "auto" else mode  # `prepare` chooses from the data
         self.register_buffer("mean", torch.zeros(3))
         self.register_buffer("std", torch.full((3,), 255.0))
 

@@ -23,8 +23,8 @@ Side = Annotated[Count, Field(le=MAX_IMAGE_SIZE)]
 class ModelSettings(Section):
     image_size: Side | tuple[Side, Side] | Literal["auto"] = 32
     """Pixels a side, or `[height,width]`. `auto` gives fewer images a larger square."""
-    normalize: Literal["per_image", "dataset", "none"] = "per_image"
-    """Standardise by each image's statistics or the training set's; `none` only scales to 0–1."""
+    normalize: Literal["auto", "per_image", "dataset", "none"] = "auto"
+    """By each image's statistics, the set's, or `none`. `auto` is `dataset` only above 8 bits."""
     init_from: AbsolutePath | None = None
     """A run whose best weights to start from."""
     blocks: list[AnyBlock] = Field(min_length=1)
