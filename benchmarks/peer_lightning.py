@@ -1,6 +1,6 @@
 """The two founding networks as most people write them: stock Lightning and a DataLoader.
 
-python peer_lightning.py cifar10|photo128 DATA.npz
+python peer_lightning.py cifar10|photo128 DATA.npz [ACCELERATOR]
 """
 
 import json
@@ -57,7 +57,8 @@ if __name__ == "__main__":
         for split in ("train", "val")
     ]
     trainer = pl.Trainer(
-        accelerator="cpu",
+        accelerator=sys.argv[3] if sys.argv[3:] else "cpu",
+        devices=1,
         max_epochs=1,
         logger=False,
         enable_checkpointing=False,

@@ -9,20 +9,16 @@ from typing import NamedTuple
 import numpy as np
 import pytorch_lightning as pl
 import torch
-from pytorch_lightning.utilities import move_data_to_device
 from torch import Tensor
 
 from cnn_lab.data.augment import Augment, Draws, apply_draws, draw
 from cnn_lab.data.dataset import Dataset
 from cnn_lab.data.features import Features, FeatureTable
 from cnn_lab.data.prepare import prepare
+from cnn_lab.data.transfer import DeviceArray, send
 from cnn_lab.runs.split import SplitName
 from cnn_lab.settings import Settings
 from cnn_lab.settings.training import Lbfgs
-
-Device = torch.device
-CPU = Device("cpu")
-
 
 Inputs = Tensor | Features
 Examples = tuple[Inputs, Tensor]
@@ -54,53 +50,45 @@ class Length(NamedTuple):
 
 
 class Batch:
-    """What the host drew for a training step: tensors, beside the data that `rows` points into.
+    """A training step's examples, and what the host drew for them.
 
     It is no dataclass, because Lightning's precision plugins would round its fields.
     """
 
     def __init__(
-        self,
-        dataset: Dataset,
-        rows: Tensor,
-        draws: Draws | None,
-        seed: Tensor,
-        table: FeatureTable | None = None,
-        device: Device = CPU,
+        self, inputs: Inputs, labels: Tensor, draws: Draws | None, seed: int | None, classes: int
     ) -> None:
-        self.dataset, self.rows, self.draws, self.seed = dataset, rows, draws, seed
-        self.table, self.device = table, device
+        self.inputs, self.labels, self.draws = inputs, labels, draws
+        self.seed, self.classes = seed, classes
 
-    def to(self, device: Device, non_blocking: bool = False) -> "Batch":
-        """Lightning calls this. Only the draws move: the host reads the rows and the seed."""
-        if device == self.device:
-            return self
-        draws = move_data_to_device(self.draws, device)
-        return Batch(self.dataset, self.rows, draws, self.seed, self.table, device)
+    @property
+    def size(self) -> int:
+        return len(self.labels)
+
+    def tensors(self) -> list[Tensor]:
+        return list(_tensors((self.inputs, self.labels, self.draws)))
+
+    def to(self, device: torch.device, non_blocking: bool = False) -> "Batch":
+        """Lightning calls this."""
+        inputs, labels = send(self.inputs, device), send(self.labels, device)
+        return Batch(inputs, labels, send(self.draws, device), self.seed, self.classes)
+
+    def seed_torch(self) -> None:
+        """For dropout. Seeding each batch leaves a checkpoint no random state to keep."""
+        if self.seed is None:
+            return
+        torch.default_generator.manual_seed(self.seed)
+        if self.labels.is_cuda:
+            torch.cuda.manual_seed(self.seed)
+        elif self.labels.is_mps:
+            torch.mps.manual_seed(self.seed)
 
     def apply(self, augment: Augment = apply_draws) -> Examples:
-        """Seed torch for dropout, fetch the rows' images and labels, and augment them."""
-        # Seeding each batch leaves a checkpoint no random state to keep.
-        torch.default_generator.manual_seed(seed := int(self.seed))
-        if self.device.type == "cuda":
-            torch.cuda.manual_seed(seed)
-        rows = self.rows.numpy()
-        labels = torch.from_numpy(self.dataset.labels[rows]).to(self.device)
-        if self.table:
-            return self._features(self.table, rows, labels)
-        images = torch.from_numpy(self.dataset.pixels[rows]).to(self.device)
-        if self.draws is None:
-            return images, labels
-        return augment(images, labels, self.draws, len(self.dataset.classes))
-
-    def _features(self, table: FeatureTable, rows: np.ndarray, labels: Tensor) -> Examples:
-        if self.draws is None:  # every view of every image
-            values = torch.from_numpy(table.values).index_select(1, self.rows).flatten(0, 1)
-            labels = torch.cat([labels] * len(table.values))
-        else:
-            mirrored = self.draws.xs[:, 0] > self.draws.xs[:, -1]
-            values = table.take(rows, mirrored.int().numpy(force=True)).values
-        return Features(values.to(self.device), table.blocks), labels
+        """Seed torch, and augment the images on their device."""
+        self.seed_torch()
+        if self.draws is None or isinstance(self.inputs, Features):
+            return self.inputs, self.labels
+        return augment(self.inputs, self.labels, self.draws, self.classes)
 
     def __iter__(self) -> Iterator[Inputs]:
         """Any other LightningModule can write `images, labels = batch`."""
@@ -108,6 +96,14 @@ class Batch:
 
     def __getitem__(self, index: int) -> Inputs:
         return self.apply()[index]
+
+
+def _tensors(value: object) -> Iterator[Tensor]:
+    if isinstance(value, Tensor):
+        yield value
+    elif isinstance(value, tuple):
+        for part in value:
+            yield from _tensors(part)
 
 
 @dataclass
@@ -142,6 +138,10 @@ class ImageData(pl.LightningDataModule):
         self.settings, self.dataset = (settings, dataset) if dataset else prepare(settings)
         self.steps, self.table = steps, table
         self.length = Length.of(settings, self.dataset)
+        self._inputs: DeviceArray | None = None
+
+    def teardown(self, stage: str) -> None:
+        self._inputs = None  # frees the device's copy
 
     def train_dataloader(self) -> Loader:
         order = functools.lru_cache(maxsize=1)(self._order)
@@ -176,10 +176,18 @@ class ImageData(pl.LightningDataModule):
         stop = None if index == self.length.batches_per_epoch - 1 else (index + 1) * size
         rows = self._share(order(epoch)[index * size : stop])
         random = np.random.default_rng([settings.seed, 1, number, self._rank])
-        seed, draws = torch.tensor(int(random.integers(2**63))), None
-        if not settings.augment.is_off and not isinstance(settings.optimizer, Lbfgs):
-            draws = draw(self.dataset.pixels, rows, settings.augment, random, epoch)
-        return Batch(self.dataset, torch.from_numpy(rows), draws, seed, self.table)
+        seed, classes = int(random.integers(2**63)), len(self.dataset.classes)
+        if self.table and isinstance(settings.optimizer, Lbfgs):  # every view of every image
+            views = np.arange(len(self.table.values)).repeat(len(rows))
+            examples = self._take(np.resize(rows, len(views)), views)
+            return Batch(*examples, None, seed, classes)
+        if settings.augment.is_off:
+            return Batch(*self._take(rows), None, seed, classes)
+        draws = draw(self.dataset.pixels, rows, settings.augment, random, epoch)
+        if self.table:
+            mirrored = draws.xs[:, 0] > draws.xs[:, -1]
+            return Batch(*self._take(rows, mirrored.numpy()), None, seed, classes)
+        return Batch(*self._take(rows), draws, seed, classes)
 
     def _in_order(self, split: SplitName) -> Loader:
         rows, size = self.dataset.splits[split], self.settings.data.batch_size
@@ -196,8 +204,13 @@ class ImageData(pl.LightningDataModule):
         """This device's part of a batch. Nothing is padded, so each image is seen once."""
         return rows[self._rank :: self.trainer.world_size if self.trainer else 1]
 
-    def _take(self, rows: np.ndarray) -> Examples:
-        labels = torch.from_numpy(self.dataset.labels[rows])
-        if self.table:
-            return self.table.take(rows), labels
-        return torch.from_numpy(self.dataset.pixels[rows]), labels
+    def _take(self, rows: np.ndarray, views: np.ndarray | int = 0) -> Examples:
+        """The rows' examples on the Trainer's device. Only a table has more `views` than one."""
+        table = self.table
+        device = self.trainer.strategy.root_device if self.trainer else torch.device("cpu")
+        if self._inputs is None or self._inputs.device != device:
+            array = table.flat if table else self.dataset.pixels
+            self._inputs = DeviceArray(array, device)
+        inputs = self._inputs.take(rows + views * len(self.dataset.pixels))
+        labels = send(torch.from_numpy(self.dataset.labels[rows]), device)
+        return (Features(inputs, table.blocks) if table else inputs), labels

@@ -31,8 +31,13 @@ class FeatureTable:
     computed: int
     """How many outputs were not in the cache."""
 
-    def take(self, rows: np.ndarray, views: np.ndarray | int = 0) -> Features:
-        return Features(torch.from_numpy(self.values[views, rows]), self.blocks)
+    @property
+    def flat(self) -> np.ndarray:
+        """All rows of the first view, then all of the second."""
+        return self.values.reshape(-1, *self.values.shape[2:])
+
+    def take(self, rows: np.ndarray) -> Features:
+        return Features(torch.from_numpy(self.values[0, rows]), self.blocks)
 
     @cached_property
     def sample(self) -> Tensor:

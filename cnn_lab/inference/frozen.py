@@ -19,6 +19,7 @@ from cnn_lab.network import Network
 from cnn_lab.settings import Settings
 from cnn_lab.settings.blocks import Module
 from cnn_lab.settings.model import walk
+from cnn_lab.system.devices import exact_arithmetic
 
 VERSION = 1
 """Raise this when the same weights would give another output."""
@@ -44,6 +45,7 @@ class FrozenBlocks:
         self._forward = accelerate(network, settings.trainer.fast_kernels, stop=count).forward
 
     @torch.no_grad()
+    @exact_arithmetic()
     def __call__(self, images: Tensor) -> Tensor:
         with torch.autocast(images.device.type, torch.bfloat16, enabled=self.bf16):
             return self._forward(images).float()
@@ -87,6 +89,7 @@ class FrozenBlocks:
 
 
 @torch.no_grad()
+@exact_arithmetic()
 def head_logits(
     network: Network, table: FeatureTable, rows: np.ndarray, head: dict[str, Tensor], views: int = 1
 ) -> Tensor:

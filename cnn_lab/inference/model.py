@@ -27,8 +27,8 @@ from cnn_lab.runs.result import Scores
 from cnn_lab.runs.split import SCORED, SplitName
 from cnn_lab.settings import Settings
 from cnn_lab.settings.training import TestViews
+from cnn_lab.system.devices import choose_device, exact_arithmetic, has_bf16
 from cnn_lab.system.errors import UserError
-from cnn_lab.system.hardware import choose_device, has_bf16
 from cnn_lab.task.losses import Loss
 from cnn_lab.task.summary import summarise
 
@@ -92,6 +92,7 @@ class Model:
         return torch.tensor(pixels, device=self.network.normalize.mean.device)
 
     @torch.no_grad()
+    @exact_arithmetic()
     def logits(self, pixels: np.ndarray, tta: TestViews | None = None) -> Tensor:
         """For uint8 images (batch, height, width, 3), by default with the run's own views."""
         trainer, frozen = self.settings.trainer, self._frozen

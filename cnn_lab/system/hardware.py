@@ -9,8 +9,6 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from cnn_lab.system.errors import UserError
-
 
 def available_cores(root: Path = Path("/")) -> int:
     """The cores that this process may use, given its affinity and its container's quota."""
@@ -54,15 +52,6 @@ def native_bf16() -> bool:
     return in_use and bool(torch.cpu.get_capabilities().get("avx512_bf16"))
 
 
-def has_bf16(device: str) -> bool:
-    """Whether this kind of device computes in bf16 without emulating it."""
-    import torch
-
-    if device == "cuda":
-        return torch.cuda.is_bf16_supported(including_emulation=False)
-    return device == "cpu" and native_bf16()
-
-
 @functools.cache
 def openmp() -> Any:
     """The C library behind torch's threads; None where it has no GOMP interface, as on Windows."""
@@ -70,24 +59,3 @@ def openmp() -> Any:
 
     library = ctypes.CDLL(torch._C.__file__)
     return library if hasattr(library, "GOMP_parallel") else None
-
-
-def choose_device(accelerator: str, count: int = 1) -> str:
-    """The kind of device that `trainer.accelerator` means here. There must be `count` of it."""
-    import torch
-
-    automatic = "cuda" if torch.cuda.is_available() else "cpu"
-    name = {"gpu": "cuda", "auto": automatic}.get(accelerator, accelerator)
-    present = {"cuda": torch.cuda.device_count, "mps": torch.mps.device_count}
-    if name in present and present[name]() < count:
-        raise UserError(
-            f"Torch finds {present[name]()} {name} devices here, and trainer.devices is "
-            f"{count}. Set trainer.accelerator=cpu, or ask for devices that are there."
-        )
-    return name
-
-
-def own_device(kind: str) -> str:
-    """This process's device of that kind, where each process on a machine has one."""
-    rank = os.environ.get("LOCAL_RANK") or os.environ.get("SLURM_LOCALID") or "0"
-    return f"cuda:{rank}" if kind == "cuda" else kind

@@ -79,6 +79,8 @@ class RunCallback(pl.Callback):
 
     def on_train_batch_end(self, trainer: pl.Trainer, module: Any, outputs: Any, *_: Any) -> None:
         state, before = self.run_state, self.run_state.progress.step
+        if trainer.is_last_batch and module.on_gpu:
+            torch.cuda.synchronize()  # or the steps still queued would be timed as validation
         earlier, self._tick = self._tick, time.perf_counter()
         images = outputs["images"] * trainer.world_size
         state.add_batch(self._summed(outputs["totals"]), images, self._tick - earlier)

@@ -3,10 +3,12 @@
 from pathlib import Path
 
 import pytorch_lightning as pl
-from pytorch_lightning.strategies import DDPStrategy
+from pytorch_lightning.strategies import DDPStrategy, Strategy
 
 from cnn_lab.data.batches import ImageData
+from cnn_lab.system.devices import exact_arithmetic
 from cnn_lab.training import cluster
+from cnn_lab.training.graphs import GraphStrategy, can_replay
 from cnn_lab.training.module import Classifier
 from cnn_lab.training.plan import Plan
 
@@ -19,7 +21,7 @@ def fit(plan: Plan, classifier: Classifier, data: ImageData, callback: pl.Callba
         accelerator=plan.device,
         devices=settings.devices,
         num_nodes=settings.num_nodes,
-        strategy=DDPStrategy() if settings.world_size > 1 else "auto",
+        strategy=_strategy(plan),
         plugins=[cluster.plugin()],
         max_epochs=length.epochs - first_epoch,
         accumulate_grad_batches=settings.accumulate_grad_batches,
@@ -35,4 +37,11 @@ def fit(plan: Plan, classifier: Classifier, data: ImageData, callback: pl.Callba
         enable_model_summary=False,
         enable_progress_bar=False,  # it would count a resumed run from zero
     )
-    trainer.fit(classifier, data)
+    with exact_arithmetic():
+        trainer.fit(classifier, data)
+
+
+def _strategy(plan: Plan) -> Strategy | str:
+    if plan.device == "cuda" and can_replay(plan.settings):
+        return GraphStrategy("cuda:0")
+    return DDPStrategy() if plan.settings.trainer.world_size > 1 else "auto"

@@ -1,4 +1,4 @@
-"""The LightningModule. A training step reads from `training_step` to `optimizer_step`."""
+"""The LightningModule. A training step reads from `training_step` to `_update_average`."""
 
 import copy
 from typing import Any
@@ -32,6 +32,9 @@ class Classifier(pl.LightningModule):
     Make a new one with `for_data`. The constructor leaves the weights unset, for a checkpoint.
     """
 
+    newest_share: Tensor
+    """The share of the latest weights in their moving average."""
+
     def __init__(
         self,
         settings: Settings | dict[str, Any],
@@ -58,6 +61,7 @@ class Classifier(pl.LightningModule):
         self.average = None
         if settings.trainer.ema is not None:
             self.average = copy.deepcopy(self.network).requires_grad_(False)
+            self.register_buffer("newest_share", torch.ones(()), persistent=False)
         self.loss = Loss(settings.loss, make_task(classes, multi_label))
         self.scores: Scores = {}
         """The scores of the latest validation or test pass."""
@@ -117,16 +121,29 @@ class Classifier(pl.LightningModule):
     def on_before_optimizer_step(self, optimizer: torch.optim.Optimizer) -> None:
         """Lightning has run the backward pass, for each batch of the step."""
         if limit := self.settings.trainer.gradient_clip_val:
-            torch.nn.utils.clip_grad_norm_(self.network.parameters(), limit, foreach=True)
+            torch.nn.utils.clip_grad_norm_(self.network.parameters(), limit)
 
     def optimizer_step(self, epoch: int, index: int, optimizer: Any, closure: Any = None) -> None:
         dtype = torch.float64 if self.device.type == "cpu" else torch.float32
-        rate = torch.full((), self.learning_rate(self.step), dtype=dtype, device=self.device)
+        rate = self.learning_rate(self.step)
+        # What changes with the step is written into tensors, where a CUDA graph finds it.
         for group in optimizer.param_groups:
-            group["lr"] = rate * group["lr_scale"]
+            group["lr"] = torch.as_tensor(group["lr"], dtype=dtype, device=self.device)
+            group["lr"].fill_(rate * group["lr_scale"])
+        if decay := self.settings.trainer.ema:
+            # The decay grows with the step, or the starting weights would weigh on a short run.
+            self.newest_share.fill_(1 - min(decay, self.step / (self.step + 9)))
         optimizer.step(closure=closure)  # the closure runs the two parts above
-        if self.average is not None:
-            self._update_average(self.average)
+
+    @torch.no_grad()
+    def _update_average(self, *_: Any) -> None:
+        """The optimiser calls this at the end of its step."""
+        assert self.average is not None
+        averaged, current = (
+            [t for t in (*net.parameters(), *net.buffers()) if t.is_floating_point()]
+            for net in (self.average, self.network)
+        )
+        torch._foreach_lerp_(averaged, current, [self.newest_share] * len(current))
 
     # What the step draws on.
 
@@ -161,21 +178,14 @@ class Classifier(pl.LightningModule):
     def configure_optimizers(self) -> torch.optim.Optimizer:
         table = getattr(self._trainer and self._trainer.datamodule, "table", None)  # type: ignore[attr-defined]
         backend = self._backend(self.network)
-        return build_optimizer(self.settings.optimizer, self.network, backend, table)
+        optimizer = build_optimizer(self.settings.optimizer, self.network, backend, table)
+        if self.average is not None:
+            optimizer.register_step_post_hook(self._update_average)
+        return optimizer
 
     def restart_average(self) -> None:
         if self.average is not None:
             self.average.load_state_dict(self.network.state_dict())
-
-    @torch.no_grad()
-    def _update_average(self, average: Network) -> None:
-        # The decay grows with the step, or the starting weights would weigh on a short run.
-        decay = min(self.settings.trainer.ema or 0, self.step / (self.step + 9))
-        averaged, current = (
-            [t for t in (*net.parameters(), *net.buffers()) if t.is_floating_point()]
-            for net in (average, self.network)
-        )
-        torch._foreach_lerp_(averaged, current, 1 - decay)
 
     # Scoring.
 
@@ -183,7 +193,7 @@ class Classifier(pl.LightningModule):
         images, labels = batch
         many = sum(self.trainer.num_val_batches) * self.settings.data.batch_size > FEW_IMAGES
         if len(labels):  # a device's share of the last batch may be empty
-            self._outputs.append((self._logits(images, self.bf16 and many).cpu(), labels.cpu()))
+            self._outputs.append((self._logits(images, self.bf16 and many), labels))
 
     test_step = validation_step
 
@@ -198,9 +208,10 @@ class Classifier(pl.LightningModule):
         self._score("test")
 
     def _score(self, split: str) -> None:
-        shares: list[Any] = [self._outputs] * self.trainer.world_size
+        outputs = [(logits.cpu(), labels.cpu()) for logits, labels in self._outputs]
+        shares: list[Any] = [outputs] * self.trainer.world_size
         if len(shares) > 1:
-            torch.distributed.all_gather_object(shares, self._outputs)
+            torch.distributed.all_gather_object(shares, outputs)
         self._outputs = []
         logits, labels = zip(*(batch for share in shares for batch in share), strict=True)
         self.scores = self.loss.score(torch.cat(logits), torch.cat(labels))

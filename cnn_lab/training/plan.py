@@ -14,8 +14,9 @@ from cnn_lab.runs.folder import RunFolder
 from cnn_lab.runs.result import Environment, Result
 from cnn_lab.settings import Settings
 from cnn_lab.settings.training import TrainerSettings
+from cnn_lab.system.devices import choose_device, has_bf16
 from cnn_lab.system.errors import UserError
-from cnn_lab.system.hardware import available_cores, choose_device, cpu_name, has_bf16
+from cnn_lab.system.hardware import available_cores, cpu_name
 from cnn_lab.training import cluster
 from cnn_lab.training.loggers import LoggerFactory, logger_factory
 

@@ -18,8 +18,8 @@ from cnn_lab.runs.checkpoints import Best, Folds, Progress
 from cnn_lab.runs.folder import RunFolder
 from cnn_lab.runs.result import CrossValidation, Health, Result, Resume, Scores, Status
 from cnn_lab.runs.split import SplitName
+from cnn_lab.system.devices import own_device
 from cnn_lab.system.errors import UserError
-from cnn_lab.system.hardware import own_device
 from cnn_lab.system.text import shown
 from cnn_lab.training.checks import check_trainable
 from cnn_lab.training.module import Classifier
