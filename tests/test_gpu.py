@@ -126,7 +126,7 @@ def test_a_card_that_is_too_old_is_passed_over(monkeypatch, capsys):
         "get_arch_list": ["sm_100", "sm_75", "compute_120"],
     }
     for name in answers:
-        monkeypatch.setattr(torch.cuda, name, lambda name=name: answers[name])
+        monkeypatch.setattr(torch.cuda, name, lambda *_, name=name: answers[name])
     assert choose_device("auto") == "cpu"
     assert "capability 6.1, and this torch needs 7.5. Using the CPU" in capsys.readouterr().err
     with pytest.raises(UserError, match="GTX 1080 is too old"):

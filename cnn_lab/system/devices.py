@@ -11,39 +11,43 @@ from cnn_lab.system.errors import UserError
 from cnn_lab.system.hardware import native_bf16
 
 
-def choose_device(accelerator: str, count: int = 1) -> str:
-    """The kind of device that `trainer.accelerator` means here. There must be `count` of it."""
+def choose_device(given: str, count: int = 1) -> str:
+    """The device that `trainer.accelerator` or `--device` means here. It needs `count` of them."""
+    if not re.fullmatch(r"auto|cpu|mps|gpu|cuda(:(0|[1-9][0-9]?))?", given):
+        raise UserError(f"There is no device {given}. Choose auto, cpu, cuda, cuda:N or mps.")
     import torch
 
-    automatic = "cuda" if torch.cuda.is_available() else "cpu"
-    name = {"gpu": "cuda", "auto": automatic}.get(accelerator, accelerator)
+    if given == "auto" and not torch.cuda.is_available():
+        return "cpu"
+    name = "cuda" if given in ("auto", "gpu") else given
+    kind, _, number = name.partition(":")
     present = {"cuda": torch.cuda.device_count, "mps": torch.mps.device_count}
-    if name in present and present[name]() < count:
+    if kind in present and present[kind]() < (needed := int(number or 0) + count):
         raise UserError(
-            f"Torch finds {present[name]()} {name} devices here, and trainer.devices is "
-            f"{count}. Set trainer.accelerator=cpu, or ask for devices that are there."
+            f"Torch finds {present[kind]()} {kind} devices here, and this needs {needed}. Choose "
+            "cpu as trainer.accelerator or --device, or ask for devices that are there."
         )
-    if name == "cuda" and (problem := _too_old()):
-        if accelerator != "auto":
+    if kind == "cuda" and (problem := _too_old(name)):
+        if given != "auto":
             raise UserError(f"{problem} Install a torch that supports it, or use the CPU.")
         stderr.print(f"{problem} Using the CPU.", style="yellow")
         return "cpu"
     return name
 
 
-def _too_old() -> str | None:
+def _too_old(device: str) -> str | None:
     """A sentence, if torch was built only for newer cards than this one."""
     import torch
 
     with warnings.catch_warnings(action="ignore"):  # torch says the same at length
-        major, minor = torch.cuda.get_device_capability()
+        major, minor = torch.cuda.get_device_capability(device)
     built = re.findall(r"(?:sm|compute)_(\d+)", " ".join(torch.cuda.get_arch_list()))
     oldest = min(map(int, built), default=0)
     if 10 * major + minor >= oldest:
         return None
     return (
-        f"The {torch.cuda.get_device_name()} is too old for torch {torch.__version__}: it has "
-        f"compute capability {major}.{minor}, and this torch needs {oldest / 10}."
+        f"The {torch.cuda.get_device_name(device)} is too old for torch {torch.__version__}: it "
+        f"has compute capability {major}.{minor}, and this torch needs {oldest / 10}."
     )
 
 
@@ -54,11 +58,12 @@ def own_device(kind: str) -> str:
 
 
 def has_bf16(device: str) -> bool:
-    """Whether this kind of device computes in bf16 without emulating it."""
+    """Whether this device computes in bf16 without emulating it."""
     import torch
 
-    if device == "cuda":
-        return torch.cuda.is_bf16_supported(including_emulation=False)
+    if device.startswith("cuda"):
+        with torch.cuda.device(device):
+            return torch.cuda.is_bf16_supported(including_emulation=False)
     return device == "cpu" and native_bf16()
 
 

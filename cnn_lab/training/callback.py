@@ -38,9 +38,12 @@ class StopOnSignal(pl.Callback):
     def on_train_start(self, trainer: pl.Trainer, module: pl.LightningModule) -> None:
         self.signals.install()  # Lightning has just replaced the handler of SIGTERM
 
-    def on_before_backward(self, trainer: pl.Trainer, module: Any, loss: Tensor) -> None:
+    def _check(self, *_: Any) -> None:
         if self.signals.received:
             raise Stop("interrupted", "Interrupted.")
+
+    # A step of L-BFGS has many backward passes, and a replayed one calls no hook for its own.
+    on_before_backward = on_train_batch_end = _check  # type: ignore[assignment]
 
 
 class RunCallback(pl.Callback):
