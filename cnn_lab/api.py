@@ -70,10 +70,10 @@ def start_run(settings: Settings, overrides: Overrides, composer: Composer) -> R
     return train_new(make_plan(settings), folder)
 
 
-def load(run: str | os.PathLike[str], trust_code: bool = False) -> "Model":
+def load(run: str | os.PathLike[str], trust_code: bool = False, device: str = "auto") -> "Model":
     """A run's best model, with `.classes` and `.predict(paths_or_images)`."""
     folder = RunFolder(run)
     settings = folder.read_settings(trust_code)
     with importing_torch():
         from cnn_lab.inference.model import Model
-    return Model(folder, settings)
+    return Model(folder, settings, str(device))

@@ -127,6 +127,7 @@ def _command_parser(name: str) -> argparse.ArgumentParser:
         parser.add_argument(
             "--explain", type=Path, metavar="DIR", help="write Grad-CAM pictures here"
         )
+        parser.add_argument("--device", default="auto", help="auto, cpu, cuda, cuda:N or mps")
     if name == "export":
         parser.add_argument("file", type=Path, metavar="FILE.onnx")
     return parser

@@ -111,7 +111,7 @@ def predict_command(arguments: Namespace) -> int:
         raise UserError(f"{arguments.paths[0]} does not exist. Name images, or folders of them.")
     if folder and folder.exists() and not folder.is_dir():
         raise UserError(f"--explain {folder} is a file. Name a folder for the pictures.")
-    model = api.load(arguments.run, arguments.trust_code)
+    model = api.load(arguments.run, arguments.trust_code, arguments.device)
 
     from cnn_lab.inference.predict import print_predictions
 
@@ -120,7 +120,7 @@ def predict_command(arguments: Namespace) -> int:
 
 def export_command(arguments: Namespace) -> int:
     file = _output_file(arguments.file, ".onnx")
-    model = api.load(arguments.run, arguments.trust_code)
+    model = api.load(arguments.run, arguments.trust_code, "cpu")
 
     from cnn_lab.inference.export import ExportError, describe_export, export
 

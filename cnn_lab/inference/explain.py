@@ -53,10 +53,10 @@ def grad_cam(model: Model, images: np.ndarray, classes: Sequence[int]) -> np.nda
         features, gradients = (each.unflatten(2, grid) for each in patches)
     # Each place keeps its own gradient. Under global average pooling that changes nothing; under a
     # dense block, whose weights differ by place, their mean would often leave the map blank.
-    heat = (gradients * features.detach()).sum(1).nan_to_num()
+    heat = (gradients * features.detach()).sum(1).nan_to_num().cpu()  # MPS pools only evenly
     height, width = (min(FINEST_MAP, side) for side in heat.shape[1:])
     heat = F.adaptive_avg_pool2d(heat, (height, width)).relu()
-    return (heat / heat.amax((1, 2), keepdim=True).clamp(min=1e-30)).cpu().numpy()
+    return (heat / heat.amax((1, 2), keepdim=True).clamp(min=1e-30)).numpy()
 
 
 def _last_tokens(network: Network) -> tuple[str | None, tuple[int, ...]]:
