@@ -38,9 +38,12 @@ class StopOnSignal(pl.Callback):
     def on_train_start(self, trainer: pl.Trainer, module: pl.LightningModule) -> None:
         self.signals.install()  # Lightning has just replaced the handler of SIGTERM
 
-    def on_before_backward(self, trainer: pl.Trainer, module: Any, loss: Tensor) -> None:
+    def _check(self, *_: Any) -> None:
         if self.signals.received:
             raise Stop("interrupted", "Interrupted.")
+
+    # A step of L-BFGS has many backward passes, and a replayed one calls no hook for its own.
+    on_before_backward = on_train_batch_end = _check  # type: ignore[assignment]
 
 
 class RunCallback(pl.Callback):
@@ -79,6 +82,8 @@ class RunCallback(pl.Callback):
 
     def on_train_batch_end(self, trainer: pl.Trainer, module: Any, outputs: Any, *_: Any) -> None:
         state, before = self.run_state, self.run_state.progress.step
+        if trainer.is_last_batch and module.on_gpu:
+            torch.cuda.synchronize()  # or the steps still queued would be timed as validation
         earlier, self._tick = self._tick, time.perf_counter()
         images = outputs["images"] * trainer.world_size
         state.add_batch(self._summed(outputs["totals"]), images, self._tick - earlier)
