@@ -14,6 +14,7 @@ from torch import Tensor
 from cnn_lab.data.augment import Augment, Draws, apply_draws, draw
 from cnn_lab.data.dataset import Dataset
 from cnn_lab.data.features import Features, FeatureTable
+from cnn_lab.data.own_augment import OwnAugment
 from cnn_lab.data.prepare import prepare
 from cnn_lab.data.transfer import DeviceArray, send
 from cnn_lab.runs.split import SplitName
@@ -187,7 +188,16 @@ class ImageData(pl.LightningDataModule):
         if self.table:
             mirrored = draws.xs[:, 0] > draws.xs[:, -1]
             return Batch(*self._take(rows, mirrored.numpy()), None, seed, classes)
-        return Batch(*self._take(rows), draws, seed, classes)
+        images, labels = self._take(rows)
+        if self._own_augment:
+            own = self._own_augment(self.dataset.pixels[rows], int(random.integers(2**63)))
+            images = send(own, labels.device)
+        return Batch(images, labels, draws, seed, classes)
+
+    @functools.cached_property
+    def _own_augment(self) -> OwnAugment | None:
+        augment = self.settings.augment
+        return OwnAugment(augment.path, augment.args) if augment.path else None
 
     def _in_order(self, split: SplitName) -> Loader:
         rows, size = self.dataset.splits[split], self.settings.data.batch_size

@@ -13,7 +13,7 @@ from cnn_lab.runs.split import SplitRow
 from cnn_lab.settings import Settings
 from cnn_lab.settings.data import DataSettings
 from cnn_lab.settings.size import Size
-from cnn_lab.settings.training import AutoLoss
+from cnn_lab.settings.training import AutoLoss, CustomLoss
 from cnn_lab.system.errors import UserError
 
 # A backbone's time grows with the pixels, so fewer images can afford more.
@@ -45,6 +45,10 @@ def prepare(
         settings = settings.model_copy(update={"model": model})
     if isinstance(settings.loss, AutoLoss):
         settings = settings.model_copy(update={"loss": dataset.task.choose_loss(settings.loss)})
+    if isinstance(settings.loss, CustomLoss) and settings.loss.activation == "auto":
+        activation = "sigmoid" if dataset.task.multi_label else "softmax"
+        loss = settings.loss.model_copy(update={"activation": activation})
+        settings = settings.model_copy(update={"loss": loss})
     return settings, dataset
 
 
@@ -58,7 +62,7 @@ def _normalize_for(settings: Settings, dataset: Dataset) -> str:
 def _side_for(settings: Settings) -> int:
     source = read_source(settings.data, Size.of(32))
     if isinstance(source, Files):
-        images = sum(file.split == "train" for file in source.list(()).files)
+        images = source.training_images or sum(f.split == "train" for f in source.list(()).files)
     else:
         images = source.counts["train"]
     side = next((side for most, side in SIDES.items() if images <= most), SMALLEST_SIDE)

@@ -1,26 +1,29 @@
 """A run's best weights, ready to score and predict. It needs only the run folder."""
 
 import itertools
+import math
 import os
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from PIL import Image
 from torch import Tensor, nn
 
 from cnn_lab.data.dataset import Dataset
-from cnn_lab.data.images import Decoded, Decoding, Source, UnreadableImage, decode_many
-from cnn_lab.data.scan import find_images
+from cnn_lab.data.images import Decoded, Decoding, UnreadableImage, decode_many
 from cnn_lab.fast.accelerate import accelerate
+from cnn_lab.inference.doubt import PRECISION, Doubt, Mark
 from cnn_lab.inference.frozen import FrozenBlocks, head_logits
-from cnn_lab.inference.views import VIEWS, View, mean_over_views
+from cnn_lab.inference.inputs import single_images
+from cnn_lab.inference.views import VIEWS, View
 from cnn_lab.network import Network
+from cnn_lab.network.layers import flatten
 from cnn_lab.runs import checkpoints
+from cnn_lab.runs.doubt import read_experience
 from cnn_lab.runs.folder import RunFolder
 from cnn_lab.runs.predictions import Predicted
 from cnn_lab.runs.result import Scores
@@ -29,6 +32,7 @@ from cnn_lab.settings import Settings
 from cnn_lab.settings.training import TestViews
 from cnn_lab.system.devices import choose_device, exact_arithmetic, has_bf16
 from cnn_lab.system.errors import UserError
+from cnn_lab.task.calibration import out_of_fold_thresholds
 from cnn_lab.task.losses import Loss
 from cnn_lab.task.summary import summarise
 
@@ -46,6 +50,9 @@ class Prediction:
     """Probabilities by class, the likeliest first."""
     error: str | None = None
     """Why the image could not be read."""
+    doubt: Mark | None = None
+    """`unsure` or `unfamiliar`, where that was asked for."""
+    features: np.ndarray | None = field(default=None, repr=False, compare=False)
 
     @property
     def label(self) -> str | None:
@@ -59,6 +66,14 @@ class Prediction:
 class Scored(NamedTuple):
     scores: Scores
     logits: Tensor
+    leads: Tensor
+    """The logits less their thresholds, which decide the answers."""
+
+
+class Embeddings(NamedTuple):
+    paths: list[Path | None]
+    features: np.ndarray
+    """(images, values): what the last block is given. An unreadable image's row is NaN."""
 
 
 class Model:
@@ -70,6 +85,7 @@ class Model:
         batch_size: int | None = None,
     ) -> None:
         result = run.result
+        self.run, self.calibration = run, result.calibration
         self.settings, self.size, self.task = settings, settings.model.size, result.task
         self.classes, self._epochs = self.task.classes, result.epochs
         self.batch_size = batch_size or max(1, min(256, BATCH_PIXELS // self.size.pixels))
@@ -81,6 +97,7 @@ class Model:
             nn.ModuleDict({"network": self.network, "loss": self.loss}), weights, run
         )
         self.network.eval().to(device := choose_device(accelerator))
+        self.feature_count = math.prod(self.network.part()[-1].in_shape)
         self.folds = checkpoints.read_folds(run) if result.cross_validation else None
         # The head was fitted on features in the run's precision, so they are computed alike.
         self._frozen = None
@@ -94,53 +111,111 @@ class Model:
 
     @torch.no_grad()
     @exact_arithmetic()
-    def logits(self, pixels: np.ndarray, tta: TestViews | None = None) -> Tensor:
-        """For uint8 images (batch, height, width, 3), by default with the run's own views."""
-        trainer, frozen = self.settings.trainer, self._frozen
-        rest = accelerate(self.network, trainer.fast_kernels, frozen.count if frozen else 0).forward
-        forward = (lambda images: rest(frozen(images))) if frozen else rest
-        return mean_over_views(forward, self.tensor(pixels), tta or trainer.tta).cpu()
+    def outputs(self, pixels: np.ndarray, tta: TestViews | None = None) -> tuple[Tensor, Tensor]:
+        """The logits and the features of uint8 images (batch, height, width, 3).
 
-    def score(self, dataset: Dataset, rows: np.ndarray, out_of_fold: bool = False) -> Scored:
-        """With `out_of_fold`, a training image is scored by the head that never saw it."""
-        logits = self.logits_of(dataset, rows, out_of_fold, self.settings.trainer.tta)
-        return Scored(self._scores(dataset, rows, logits), logits)
+        The logits are averaged over views, by default the run's own.
+        """
+        views = [view(self.tensor(pixels)) for view in VIEWS[tta or self.settings.trainer.tta]]
+        features = [self._features(self._frozen(view) if self._frozen else view) for view in views]
+        logits = torch.stack([self.network.head(each) for each in features]).mean(0)
+        return logits.cpu(), features[0].cpu()
+
+    def logits(self, pixels: np.ndarray, tta: TestViews | None = None) -> Tensor:
+        return self.outputs(pixels, tta)[0]
+
+    def _features(self, x: Tensor) -> Tensor:
+        """From images or, where the first blocks are cached, from their output."""
+        start, stop = self._frozen.count if self._frozen else 0, len(self.network.blocks) - 1
+        if start and start == stop:
+            return flatten(x)
+        fast = self.settings.trainer.fast_kernels
+        return flatten(accelerate(self.network, fast, start, stop).forward(x))
+
+    def probabilities(self, logits: Tensor) -> Tensor:
+        temperature = self.calibration.temperature if self.calibration else None
+        return self.loss.probabilities(logits, temperature)
+
+    @property
+    def thresholds(self) -> Tensor | None:
+        """For multi-label data, the logit above which each label is given. None stands for 0."""
+        given = self.calibration and self.calibration.thresholds
+        return torch.tensor(given) if given else None
+
+    def _leads(self, logits: Tensor) -> Tensor:
+        return logits if self.thresholds is None else logits - self.thresholds
+
+    def sureness(self, leads: Tensor) -> Tensor:
+        """How likely each whole answer is to be right. Of several labels, the closest call counts."""
+        if self.task.multi_label:
+            return leads.abs().amin(1).sigmoid()
+        return self.probabilities(leads).amax(1)
+
+    # Scoring a data set.
 
     def logits_of(
         self, dataset: Dataset, rows: np.ndarray, out_of_fold: bool, tta: TestViews
     ) -> Tensor:
+        """With `out_of_fold`, a training image is scored by the head that never saw it."""
         if self._frozen:
             return self._cached_logits(self._frozen, dataset, rows, out_of_fold, VIEWS[tta])
-        batches = np.split(rows, range(self.batch_size, len(rows), self.batch_size))
-        return torch.cat([self.logits(dataset.pixels[batch], tta) for batch in batches])
+        return torch.cat([self.logits(dataset.pixels[batch], tta) for batch in self.batches(rows)])
 
-    def evaluate(self, dataset: Dataset) -> dict[SplitName, Scored]:
+    @torch.no_grad()
+    @exact_arithmetic()
+    def features_of(self, dataset: Dataset, rows: np.ndarray) -> Tensor:
+        inputs = dataset.pixels
+        if self._frozen:
+            inputs = self._frozen.table(dataset, rows, VIEWS["none"]).values[0]
+        return torch.cat([self._features(self.tensor(inputs[b])).cpu() for b in self.batches(rows)])
+
+    def batches(self, rows: np.ndarray) -> list[np.ndarray]:
+        return np.split(rows, range(self.batch_size, len(rows), self.batch_size))
+
+    def regrouped(self, dataset: Dataset) -> Dataset:
+        """With the copies that cross-validation found."""
+        joined = self.folds.group_of if self.folds and dataset.out_of_fold else None
+        return dataset.regrouped(joined) if joined else dataset
+
+    def held_out_logits(self, dataset: Dataset) -> dict[SplitName, Tensor]:
+        tta = self.settings.trainer.tta
+        return {
+            split: self.logits_of(dataset, rows, split == "val" and dataset.out_of_fold, tta)
+            for split in SCORED
+            if len(rows := dataset.rows_of(split))
+        }
+
+    def evaluate(
+        self, dataset: Dataset, known: dict[SplitName, Tensor] | None = None
+    ) -> dict[SplitName, Scored]:
         """Score the validation and test images, as far as there are any."""
-        if self.folds and dataset.out_of_fold:
-            dataset = dataset.regrouped(self.folds.group_of)
-        scored = {}
-        for split in (split for split in SCORED if dataset.counts[split]):
-            rows, out_of_fold = dataset.rows_of(split), split == "val" and dataset.out_of_fold
-            scores, logits = scored[split] = self.score(dataset, rows, out_of_fold)
-            scores["chose_epoch"] = split == "val" and not out_of_fold and self._epochs > 1
+        dataset, scored = self.regrouped(dataset), {}
+        for split, logits in (known or self.held_out_logits(dataset)).items():
+            rows, leads = dataset.rows_of(split), self._leads(logits)
+            if split == "val" and self.thresholds is not None:  # these images chose them
+                labels, groups = dataset.labels[rows], dataset.group_names(rows)
+                leads = logits - out_of_fold_thresholds(logits.numpy(), labels, groups)
+            scores = self._scores(dataset, rows, logits, leads)
+            scores["chose_epoch"] = split == "val" and not dataset.out_of_fold and self._epochs > 1
             if not (clean := ~dataset.leaked(split)).all():
-                rest = self._scores(dataset, rows[clean], logits[clean]) if clean.any() else {}
+                parts = (rows[clean], logits[clean], leads[clean])
+                rest = self._scores(dataset, *parts) if clean.any() else {}
                 rest.pop("classes", None)
                 scores["without_leaks"] = {"images": int(clean.sum()), **rest}
+            scored[split] = Scored(scores, logits, leads)
         return scored
 
-    def _scores(self, dataset: Dataset, rows: np.ndarray, logits: Tensor) -> Scores:
+    def _scores(self, dataset: Dataset, rows: np.ndarray, logits: Tensor, leads: Tensor) -> Scores:
         labels, groups = dataset.labels[rows], np.array(dataset.group_names(rows))
-        scores: Scores = self.loss.score(logits, torch.from_numpy(labels))
-        return scores | summarise(
-            self.task, logits.numpy(), labels, groups, scores[self.task.metric]
-        )
+        scores: Scores = self.loss.score(logits, torch.from_numpy(labels), leads)
+        score, decisive = scores[self.task.metric], leads.nan_to_num().numpy()
+        return scores | summarise(self.task, logits.numpy(), labels, groups, score, decisive)
 
     def predicted(self, dataset: Dataset, scored: dict[SplitName, Scored]) -> Iterator[Predicted]:
         """The rows of `predictions.csv`."""
-        for split, (_, logits) in scored.items():
-            answers = self.task.decide(logits.numpy())
-            chances = self.loss.probabilities(logits).amax(1).tolist()
+        for split, (_, logits, leads) in scored.items():
+            answers = self.task.decide(leads.numpy())
+            chances = self.probabilities(logits).amax(1).tolist()
             for row, answer, chance in zip(dataset.rows_of(split), answers, chances, strict=True):
                 label, predicted = dataset.label_names(row), self.task.names(answer)
                 yield Predicted(dataset.path(row), split, label, predicted, chance)
@@ -165,40 +240,76 @@ class Model:
             logits[own] = head_logits(self.network, table, rows[own], heads[number], len(views))
         return logits
 
-    def predict(self, paths_or_images: Any, top: int | None = None) -> list[Prediction]:
+    # Answering for new images.
+
+    def predict(
+        self, paths_or_images: Any, top: int | None = None, doubt: bool | float = False
+    ) -> list[Prediction]:
         """One `Prediction` per image, for one or many files, folders, Pillow images or arrays.
 
         Each holds the `top` likeliest labels: by default one or, for multi-label data, all that
-        apply. An unreadable image gives a warning, and a prediction with `.error` and no labels.
+        apply. `doubt` marks the doubtful ones; a number gives the precision that the rest should
+        have. An unreadable image gives a warning, and a prediction with `.error` and no labels.
         """
-        predictions = [prediction for prediction, _ in self.stream(paths_or_images, top)]
-        for number, prediction in enumerate(predictions):
-            if prediction.error:
-                name = prediction.path or f"image {number}"
-                warnings.warn(f"Cannot read {name}: {prediction.error}", stacklevel=2)
-        return predictions
+        return _collected(self.stream(paths_or_images, top, doubt))
+
+    def embed(self, paths_or_images: Any) -> Embeddings:
+        """The features of each image, with its path. It takes what `predict` takes."""
+        predictions = _collected(self.stream(paths_or_images, features=True))
+        features = np.full((len(predictions), self.feature_count), np.nan, np.float32)
+        for row, prediction in zip(features, predictions, strict=True):
+            if prediction.features is not None:
+                row[:] = prediction.features
+        return Embeddings([prediction.path for prediction in predictions], features)
 
     def stream(
-        self, paths_or_images: Any, top: int | None = None
+        self,
+        paths_or_images: Any,
+        top: int | None = None,
+        doubt: bool | float = False,
+        features: bool = False,
     ) -> Iterator[tuple[Prediction, np.ndarray | None]]:
         """As `predict`, a batch at a time, each with the pixels that the network saw."""
         if top is not None and top < 1:
             raise UserError(f"top must be 1 or more, not {top}.")
-        sources, to_decode = itertools.tee(_sources(paths_or_images))
-        decoded = map(
-            self._checked, decode_many(to_decode, Decoding.of(self.settings.data, self.size))
-        )
+        judge = self._doubt(PRECISION if doubt is True else doubt) if doubt else None
+        return self._stream(paths_or_images, top, judge, features)
+
+    def _stream(
+        self, given: Any, top: int | None, judge: Doubt | None, keep_features: bool
+    ) -> Iterator[tuple[Prediction, np.ndarray | None]]:
+        data = self.settings.data
+        sources, to_decode = itertools.tee(single_images(given, bool(data.bands)))
+        decoded = map(self._checked, decode_many(to_decode, Decoding.of(data, self.size)))
         pairs = zip(sources, decoded, strict=True)
         while batch := list(itertools.islice(pairs, self.batch_size)):
-            answers = self._answers([d.pixels for _, d in batch if isinstance(d, Decoded)], top)
+            answers = self._answers(
+                [d.pixels for _, d in batch if isinstance(d, Decoded)], top, judge
+            )
             for source, result in batch:
                 path = source if isinstance(source, Path) else None
                 if isinstance(result, Decoded):
-                    yield Prediction(path, next(answers)), result.pixels
+                    labels, mark, features = next(answers)
+                    kept = features if keep_features else None
+                    yield Prediction(path, labels, doubt=mark, features=kept), result.pixels
                 elif path and os.path.isdir(path):  # noqa: PTH112 - never raises
                     yield Prediction(path, error="it holds no images"), None
                 else:
                     yield Prediction(path, error=str(result)), None
+
+    def _doubt(self, precision: float) -> Doubt:
+        if not 0 < precision < 1:
+            raise UserError(f"A precision lies between 0 and 1, such as 0.99, not {precision}.")
+        if not self.calibration:
+            verb = "repeat" if self.run.result.status == "finished" else "resume"
+            more = "" if self.run.result.counts.get("val") else " data.val_fraction=0.1"
+            raise UserError(
+                "This run cannot mark doubt: it has not ended, had no validation images, or is "
+                f"from release 0.1.0. Train it with: {self.run.command(verb, self.settings)}"
+                + more
+                * (verb == "repeat")
+            )
+        return Doubt(read_experience(self.run), precision)
 
     def _checked(self, image: Decoded | UnreadableImage) -> Decoded | UnreadableImage:
         """A dim image of many bits would be black to a run that has no range for it."""
@@ -210,35 +321,31 @@ class Model:
             )
         return image
 
-    def _answers(self, images: list[np.ndarray], top: int | None) -> Iterator[dict[str, float]]:
-        logits = self.logits(np.stack(images))
-        chances = self.loss.probabilities(logits).numpy()
-        counts = self.task.count_answers(logits.numpy())
+    def _answers(
+        self, images: list[np.ndarray], top: int | None, judge: Doubt | None
+    ) -> Iterator[tuple[dict[str, float], Mark | None, np.ndarray]]:
+        logits, features = self.outputs(np.stack(images))
+        leads, chances = self._leads(logits), self.probabilities(logits).numpy()
+        marks = judge.marks(self.sureness(leads), features) if judge else [None] * len(images)
+        # By logit, as the scores are: a sigmoid rounds all large ones to 1.
+        ranks = logits if self.thresholds is None else self.loss.unbiased(logits)
+        counts = self.task.count_answers(leads.numpy())
         if top:
             counts = np.full(len(images), min(top, len(self.classes)))
-        # By logit, as the scores are: a sigmoid rounds all large ones to 1.
-        order = logits.argmax(1, True) if counts.max() == 1 else logits.topk(counts.max()).indices
-        for ranking, row, count in zip(order.tolist(), chances, counts, strict=True):
-            yield {self.classes[index]: float(row[index]) for index in ranking[:count]}
-
-
-def _sources(given: Any) -> Iterator[Source]:
-    """Single images. A folder with none stands for itself, so that it is reported."""
-    if isinstance(given, str | os.PathLike):
-        path = Path(os.path.expanduser(given))  # noqa: PTH111 - `~x.jpg` is a name
-        yield from (os.path.isdir(path) and list(find_images(path))) or [path]  # noqa: PTH112
-    elif isinstance(given, Image.Image) or (isinstance(given, np.ndarray) and _is_image(given)):
-        yield given
-    elif isinstance(given, Tensor):
-        yield from _sources(given.numpy(force=True))
-    elif isinstance(given, Iterable) and not isinstance(given, bytes):
-        for item in given:
-            yield from _sources(item)
-    else:
-        raise UserError(
-            f"Cannot predict from {type(given).__name__}. Give paths, Pillow images or arrays."
+        elif self.task.multi_label:
+            ranks = ranks.where(leads > 0, -torch.inf)
+        order = ranks.argmax(1, True) if counts.max() == 1 else ranks.topk(counts.max()).indices
+        labels = (
+            {self.classes[index]: float(row[index]) for index in ranking[:count]}
+            for ranking, row, count in zip(order.tolist(), chances, counts, strict=True)
         )
+        yield from zip(labels, marks, features.numpy(), strict=True)
 
 
-def _is_image(array: np.ndarray) -> bool:
-    return array.ndim < 4 and array.dtype.kind not in "OSU"  # not a batch, nor a column of paths
+def _collected(stream: Iterator[tuple[Prediction, Any]]) -> list[Prediction]:
+    predictions = [prediction for prediction, _ in stream]
+    for number, prediction in enumerate(predictions):
+        if prediction.error:
+            name = prediction.path or f"image {number}"
+            warnings.warn(f"Cannot read {name}: {prediction.error}", stacklevel=3)
+    return predictions

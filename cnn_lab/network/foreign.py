@@ -1,7 +1,6 @@
 """Blocks whose code lives elsewhere. Here is what they share, and a user's own module."""
 
 import inspect
-import pkgutil
 
 import torch
 from torch import Tensor, nn
@@ -10,6 +9,7 @@ from torch.utils.flop_counter import FlopCounterMode
 from cnn_lab.network.convolution import SafeConvolutions
 from cnn_lab.network.layers import Block, Shape
 from cnn_lab.settings import blocks as spec
+from cnn_lab.system.own_code import resolve
 
 
 class Foreign(Block):
@@ -35,7 +35,7 @@ class Module(Foreign):
     def __init__(self, settings: spec.Module, in_shape: Shape) -> None:
         super().__init__(settings, in_shape)
         try:
-            factory = pkgutil.resolve_name(settings.path)
+            factory = resolve(settings.path)
             wanted = inspect.signature(factory).parameters
             sizes = {key: in_shape[0] for key in ("in_channels", "in_features") if key in wanted}
             module = factory(**sizes | settings.args)

@@ -1,6 +1,7 @@
 """A run's folder: where each file lies, and how it is read and written."""
 
 import csv
+import html
 import json
 import os
 from itertools import chain
@@ -34,6 +35,7 @@ class RunFolder:
         self.folds_checkpoint = self.path / "checkpoints" / "folds.ckpt"
         self.predictions_file = self.path / "predictions.csv"
         self.audit_file = self.path / "audit.csv"
+        self.doubt_file = self.path / "doubt.npz"
         self.report_file = self.path / "report.html"
 
     def __fspath__(self) -> str:
@@ -41,6 +43,16 @@ class RunFolder:
 
     def __repr__(self) -> str:
         return f"RunFolder({str(self.path)!r})"
+
+    def _repr_html_(self) -> str | None:
+        """In a notebook, the run shows its page. The frame keeps the two apart."""
+        if not self.report_file.is_file():
+            return None
+        page = html.escape(self.report_file.read_text("utf-8"))
+        return (
+            f'<iframe title="cnn-lab run" srcdoc="{page}" sandbox="allow-scripts allow-downloads" '
+            'style="width:100%;height:44em;border:0"></iframe>'
+        )
 
     def command(self, verb: str, settings: Settings | None = None) -> str:
         """A command on this folder, with the flag that its `settings` need."""

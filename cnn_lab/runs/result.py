@@ -89,6 +89,17 @@ class CrossValidation(BaseModel):
     """The rows of `audit.csv`, by problem."""
 
 
+class Calibration(BaseModel):
+    """Fitted on the validation images, once the run has ended."""
+
+    temperature: float = Field(gt=0)
+    """Divides the logits."""
+    thresholds: list[float] | None = None
+    """For multi-label data, the logit above which each label is given."""
+    answered: dict[int, float] = Field(default_factory=dict)
+    """By a precision in percent, the percentage of images that are sure enough to reach it."""
+
+
 class Result(BaseModel):
     format: int = FORMAT
     status: Status = "running"
@@ -113,6 +124,7 @@ class Result(BaseModel):
     cached_blocks: int = 0
     """How many frozen first blocks were computed once for each image, in the run's precision."""
     cross_validation: CrossValidation | None = None
+    calibration: Calibration | None = None
     seconds: float = 0.0
     images_per_second: float = 0.0
     health: Health = Field(default_factory=Health)

@@ -1,6 +1,6 @@
 """The settings of augmentation. All is off by default; `augment=` options switch parts on."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
@@ -22,6 +22,10 @@ class AugmentSettings(Section):
     """Blend pairs of images, with weights from Beta(mixup, mixup)."""
     cutmix: NonNegative = 0.0
     """Paste a box of another image, with an area from Beta(cutmix, cutmix)."""
+    path: str | None = None
+    """The import path of a transform of your own, which each image goes through first."""
+    args: dict[str, Any] = Field(default_factory=dict)
+    """Further arguments for it."""
 
     @property
     def is_off(self) -> bool:

@@ -1,6 +1,6 @@
 """The settings of losses, optimisers, schedules and the trainer."""
 
-from typing import Annotated, ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import Field
 
@@ -41,6 +41,20 @@ class WeightedLoss(LossSettings):
     pos_weight: Positive | list[Positive] | dict[str, Positive] | Literal["balanced"] = 3.0
     """One number; one per class, in order or by name; or negatives over positives, per class."""
     picks_one_class = False
+
+
+class CustomLoss(LossSettings):
+    type: Literal["custom"] = "custom"
+    path: str
+    """The import path of a function or class of your own, such as `my_losses.focal`."""
+    args: dict[str, Any] = Field(default_factory=dict)
+    """Further arguments for it."""
+    activation: Literal["auto", "softmax", "sigmoid"] = "auto"
+    """What turns its logits into probabilities. `auto` is a sigmoid for multi-label data."""
+
+    @property
+    def picks_one_class(self) -> bool:  # type: ignore[override]
+        return self.activation != "sigmoid"
 
 
 class OptimizerSettings(Section):
@@ -122,7 +136,7 @@ class Step(ScheduleSettings):
 
 
 AnyLoss = Annotated[
-    SoftmaxLoss | SigmoidLoss | WeightedLoss | AutoLoss, Field(discriminator="type")
+    SoftmaxLoss | SigmoidLoss | WeightedLoss | CustomLoss | AutoLoss, Field(discriminator="type")
 ]
 AnyOptimizer = Annotated[Adam | AdamW | Sgd | Muon | Lbfgs, Field(discriminator="type")]
 AnySchedule = Annotated[Constant | Decay | OneCycle | Step, Field(discriminator="type")]

@@ -28,7 +28,8 @@ def validate(values: Any) -> Settings:
 def imported_code(settings: Settings) -> list[str]:
     """The import paths that using these settings would run."""
     modules = [block.path for block in walk(settings.model.blocks) if isinstance(block, Module)]
-    return modules + [str(logger.get("_target_")) for logger in settings.loggers.values()]
+    parts = filter(None, (getattr(settings.loss, "path", None), settings.augment.path))
+    return [*modules, *parts, *(str(each.get("_target_")) for each in settings.loggers.values())]
 
 
 def sections_in(annotation: Any) -> list[type[BaseModel]]:

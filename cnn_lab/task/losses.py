@@ -2,14 +2,16 @@
 
 import math
 from collections.abc import Callable
+from functools import cached_property
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from cnn_lab.settings.training import AnyLoss, WeightedLoss
+from cnn_lab.settings.training import AnyLoss, CustomLoss, WeightedLoss
 from cnn_lab.system.errors import UserError, suggest
+from cnn_lab.task.custom_loss import OwnLoss
 from cnn_lab.task.tasks import Task
 
 
@@ -50,21 +52,37 @@ class Loss(nn.Module):
     def forward(self, logits: Tensor, labels: Tensor) -> Tensor:
         each = LOSSES[self.settings.type](self, logits, labels)
         if self.settings.class_weights:
-            each = each * (_targets(logits, labels) @ self.class_weights)
+            each = each * (as_targets(logits, labels) @ self.class_weights)
         return each.mean()
 
-    def probabilities(self, logits: Tensor) -> Tensor:
+    @cached_property
+    def own(self) -> OwnLoss:
+        """Imported on first use, so that a run predicts without the file."""
+        assert isinstance(self.settings, CustomLoss)
+        return OwnLoss(self.settings)
+
+    def unbiased(self, logits: Tensor) -> Tensor:
+        """Without the log odds that `pos_weight` adds. The likeliest single class stays so."""
+        added = self.pos_weight.log()
+        return logits - (added if self.task.multi_label else added.mean())
+
+    def probabilities(self, logits: Tensor, temperature: float | None = None) -> Tensor:
+        if temperature:
+            logits = self.unbiased(logits) / temperature
         return logits.softmax(1) if self.settings.picks_one_class else logits.sigmoid()
 
-    def score(self, logits: Tensor, labels: Tensor) -> dict[str, float | None]:
+    def score(
+        self, logits: Tensor, labels: Tensor, leads: Tensor | None = None
+    ) -> dict[str, float | None]:
         """The loss, which is None if it is not finite, and the task's metrics."""
         device = self.pos_weight.device
         loss = float(self(logits.to(device), labels.to(device)))
-        metrics = self.task.score(logits.numpy(force=True), labels.numpy(force=True))
+        decisive = None if leads is None else leads.nan_to_num().numpy()
+        metrics = self.task.score(logits.numpy(force=True), labels.numpy(force=True), decisive)
         return {"loss": loss if math.isfinite(loss) else None, **metrics}
 
 
-def _targets(logits: Tensor, labels: Tensor) -> Tensor:
+def as_targets(logits: Tensor, labels: Tensor) -> Tensor:
     return (F.one_hot(labels, logits.shape[1]) if labels.dim() == 1 else labels).to(logits.dtype)
 
 
@@ -74,15 +92,23 @@ def _sparse_softmax(loss: Loss, logits: Tensor, labels: Tensor) -> Tensor:
 
 
 def _softmax(loss: Loss, logits: Tensor, labels: Tensor) -> Tensor:
-    return _sparse_softmax(loss, logits, _targets(logits, labels))
+    return _sparse_softmax(loss, logits, as_targets(logits, labels))
 
 
 def _sigmoid(loss: Loss, logits: Tensor, labels: Tensor) -> Tensor:
     smoothing = loss.settings.label_smoothing
-    targets = _targets(logits, labels) * (1 - smoothing) + smoothing / 2
+    targets = as_targets(logits, labels) * (1 - smoothing) + smoothing / 2
     return F.binary_cross_entropy_with_logits(
         logits, targets, pos_weight=loss.pos_weight, reduction="none"
     ).mean(1)
+
+
+def _custom(loss: Loss, logits: Tensor, labels: Tensor) -> Tensor:
+    smoothing, softmax = loss.settings.label_smoothing, loss.settings.picks_one_class
+    if smoothing or not softmax:
+        answers = logits.shape[1] if softmax else 2
+        labels = as_targets(logits, labels) * (1 - smoothing) + smoothing / answers
+    return loss.own(logits, labels)
 
 
 LOSSES: dict[str, Callable[[Loss, Tensor, Tensor], Tensor]] = {
@@ -90,5 +116,6 @@ LOSSES: dict[str, Callable[[Loss, Tensor, Tensor], Tensor]] = {
     "softmax": _softmax,
     "sigmoid": _sigmoid,
     "weighted": _sigmoid,
+    "custom": _custom,
 }
 """By `loss.type`, the function that gives each image's loss."""

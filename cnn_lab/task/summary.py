@@ -12,10 +12,16 @@ Z = 1.96  # standard errors in half of a 95% interval
 
 
 def summarise(
-    task: Task, logits: np.ndarray, labels: np.ndarray, groups: np.ndarray, score: float
+    task: Task,
+    logits: np.ndarray,
+    labels: np.ndarray,
+    groups: np.ndarray,
+    score: float,
+    leads: np.ndarray | None = None,
 ) -> dict[str, Any]:
     """`score` is the task's metric on these images, and `groups` says which belong together."""
-    classes = _by_class(task, np.nan_to_num(logits), labels)
+    logits = np.nan_to_num(logits)
+    classes = _by_class(task, logits, logits if leads is None else leads, labels)
     parts = [(score, len(labels))]
     if figure := METRICS[task.metric].mean_of:
         parts = [(own[figure], own["images"]) for own in classes.values() if own["images"]] or parts
@@ -43,12 +49,14 @@ def margin(shares: np.ndarray, counts: np.ndarray) -> float:
     return 100 * Z * math.sqrt(max(share * (1 - share) / size, by_class))
 
 
-def _by_class(task: Task, logits: np.ndarray, labels: np.ndarray) -> dict[str, dict[str, Any]]:
+def _by_class(
+    task: Task, logits: np.ndarray, leads: np.ndarray, labels: np.ndarray
+) -> dict[str, dict[str, Any]]:
     def percent(part: float, whole: float) -> float | None:
         return round(100 * part / whole, 2) if whole else None
 
     areas, figures = task.average_precisions(logits, labels), {}
-    columns = (column.tolist() for column in task.tally(logits, labels))
+    columns = (column.tolist() for column in task.tally(leads, labels))
     for index, (labelled, given, found) in enumerate(zip(*columns, strict=True)):
         own = figures[task.classes[index]] = {
             "images": labelled,

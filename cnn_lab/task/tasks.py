@@ -106,10 +106,12 @@ class Task(ABC):
         answers = Answers(logits, labels, Tally(labelled, given, labelled * (given > 0)))
         return {name: METRICS[name].measure(answers) for name in self.metrics}
 
-    def score(self, logits: np.ndarray, labels: np.ndarray) -> dict[str, float]:
-        """Each metric, in percent."""
+    def score(
+        self, logits: np.ndarray, labels: np.ndarray, leads: np.ndarray | None = None
+    ) -> dict[str, float]:
+        """Each metric, in percent. `leads` are the logits less their thresholds, if they have any."""
         logits = np.nan_to_num(logits)
-        answers = Answers(logits, labels, self.tally(logits, labels))
+        answers = Answers(logits, labels, self.tally(logits if leads is None else leads, labels))
         return {name: METRICS[name].measure(answers) for name in self.metrics}
 
 
@@ -206,6 +208,8 @@ class MultiLabel(Task):
             raise UserError(
                 f"loss={loss.type} picks one class per image, but this data has images with "
                 "several labels. Use loss=sigmoid or loss=weighted."
+                + " For your own, set loss.activation=sigmoid."
+                * (loss.type == "custom")
             )
         if loss.class_weights:
             raise UserError(
@@ -217,7 +221,7 @@ class MultiLabel(Task):
         return WeightedLoss(label_smoothing=given.label_smoothing, pos_weight="balanced")
 
     def decide(self, logits: np.ndarray) -> np.ndarray:
-        return logits > 0  # a probability above one half
+        return logits > 0
 
     def count_answers(self, logits: np.ndarray) -> np.ndarray:
         return self.decide(logits).sum(1)

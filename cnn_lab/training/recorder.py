@@ -9,6 +9,7 @@ import torch
 
 from cnn_lab.data.batches import Inputs
 from cnn_lab.data.features import FeatureTable
+from cnn_lab.inference.calibrate import calibrate
 from cnn_lab.inference.model import Model
 from cnn_lab.monitor import probe
 from cnn_lab.monitor.health import Evidence, baselines, diagnose
@@ -213,7 +214,8 @@ class FolderRecorder(Recorder):
         if self._saved_step:
             run.write_result(self.state.result)  # the model reads it
         model = Model(run, plan.settings, plan.device) if self._saved_step else None
-        scored = model.evaluate(plan.dataset) if model else {}
+        scored = calibrate(model, plan.dataset) if model else {}
+        self.state.set_calibration(model.calibration if model else None)
         scores = {split: each.scores for split, each in scored.items()}
         if status != "diverged":
             evidence = self._evidence()

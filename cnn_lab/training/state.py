@@ -16,7 +16,7 @@ from cnn_lab.inference.views import VIEWS
 from cnn_lab.runs import checkpoints
 from cnn_lab.runs.checkpoints import Best, Folds, Progress
 from cnn_lab.runs.folder import RunFolder
-from cnn_lab.runs.result import CrossValidation, Health, Result, Resume, Scores, Status
+from cnn_lab.runs.result import Calibration, CrossValidation, Health, Result, Resume, Scores, Status
 from cnn_lab.runs.split import SplitName
 from cnn_lab.system.devices import own_device
 from cnn_lab.system.errors import UserError
@@ -24,6 +24,7 @@ from cnn_lab.system.text import shown
 from cnn_lab.training.checks import check_trainable
 from cnn_lab.training.module import Classifier
 from cnn_lab.training.plan import Plan
+from cnn_lab.training.rehearsal import rehearse
 
 
 class CrossValidated(NamedTuple):
@@ -59,6 +60,7 @@ class RunState:
             self.classifier = _new_classifier(plan, **options)
         cached_blocks = cacheable_blocks(self.classifier.network, plan.settings, len(dataset.rows))
         check_trainable(self.classifier.network, plan, cached_blocks)
+        rehearse(self.classifier, plan)
         self._plan = plan
         self.out_of_fold: Scores = {}
         """The validation scores, once cross-validation has given them."""
@@ -177,6 +179,9 @@ class RunState:
 
     def set_health(self, health: Health) -> None:
         self._result.health = health
+
+    def set_calibration(self, calibration: Calibration | None) -> None:
+        self._result.calibration = calibration
 
     def end(self, status: Status, reason: str | None, scores: dict[SplitName, Scores]) -> None:
         result = self._result
