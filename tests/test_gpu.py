@@ -14,9 +14,10 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import cnn_lab
+from cnn_lab.cli.arguments import parse_arguments
+from cnn_lab.cli.commands import COMMANDS
 from cnn_lab.data import transfer
 from cnn_lab.inference.export import export
-from cnn_lab.inference.model import Model
 from cnn_lab.network.layers import Dropout
 from cnn_lab.settings.compose import Composer
 from cnn_lab.system.devices import choose_device, exact_arithmetic
@@ -133,6 +134,17 @@ def test_a_card_that_is_too_old_is_passed_over(monkeypatch, capsys):
         choose_device("gpu")
     answers["get_device_capability"] = (8, 6)
     assert choose_device("auto") == "cuda"
+
+
+@pytest.mark.parametrize(
+    ("device", "message"), [("cuda:99", "this needs 100"), ("tpu", "no device tpu. Choose auto")]
+)
+def test_a_model_loads_on_the_device_that_is_asked_for(device, message):
+    run = cnn_lab.train(*SMOKE, "trainer.max_steps=1")
+    assert cnn_lab.load(run.path, device="cpu").network.normalize.mean.is_cpu
+    name, arguments = parse_arguments(["predict", str(run.path), ".", "--device", device])
+    with pytest.raises(UserError, match=message):
+        COMMANDS[name](arguments)
 
 
 def test_the_users_arithmetic_is_put_back():
@@ -274,7 +286,7 @@ def test_predictions_are_those_of_the_cpu_and_of_the_export():
     model = cnn_lab.load(run.path)
     assert model.network.normalize.mean.is_cuda
     pixels = np.random.default_rng(0).integers(256, size=(64, 32, 32, 3), dtype=np.uint8)
-    expected = Model(run, run.read_settings(), "cpu").logits(pixels)
+    expected = cnn_lab.load(run.path, device="cpu").logits(pixels)
     error = (model.logits(pixels) - expected).norm() / expected.norm()
     assert error < 1e-5  # TF32 gives about 3e-4
     assert export(model, Path("model.onnx")) < 1e-4
@@ -284,6 +296,7 @@ def test_predictions_are_those_of_the_cpu_and_of_the_export():
 def test_the_command_predicts_and_explains():
     run = train(*SMOKE)
     image = next(run.read_settings().data.root.glob("*/*.*"))
-    (expected,) = Model(run, run.read_settings(), "cpu").predict(image)
-    assert f",{expected.label}," in cli("predict", run.path, image, "--explain", "why").stdout
+    (expected,) = cnn_lab.load(run.path, device="cpu").predict(image)
+    printed = cli("predict", run.path, image, "--explain", "why", "--device", "cuda:0").stdout
+    assert f",{expected.label}," in printed
     assert len(list(Path("why").iterdir())) == 1
