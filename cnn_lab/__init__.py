@@ -4,12 +4,22 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from cnn_lab.api import configure, learn, load, train
+    from cnn_lab.api import configure, learn, load, repeat, resume, train
     from cnn_lab.data.batches import ImageData
     from cnn_lab.system.errors import UserError
     from cnn_lab.training.module import Classifier
 
-__all__ = ["Classifier", "ImageData", "UserError", "configure", "learn", "load", "train"]
+__all__ = [
+    "Classifier",
+    "ImageData",
+    "UserError",
+    "configure",
+    "learn",
+    "load",
+    "repeat",
+    "resume",
+    "train",
+]
 
 # Imported on first use, so that `--help` does not wait for torch.
 _HOMES = {

@@ -276,7 +276,7 @@ def test_python_predicts_from_every_kind_of_input(run, photos):
         assert predictions
         assert all(p.labels == pytest.approx(expected.labels, abs=1e-5) for p in predictions)
     assert model.predict([]) == []
-    with pytest.warns(UserWarning, match="image 0: an array must be height"):
+    with pytest.warns(UserWarning, match="image 0: .*move the bands last"):
         bad, good = model.predict([array.transpose(2, 0, 1), array])
     assert (bad.label, good.label) == (None, expected.label) and bad.error
     with pytest.raises(UserError, match="Cannot predict from int"):

@@ -36,7 +36,7 @@ HOW_TO_TRAIN = (
 def parse_arguments(words: list[str]) -> tuple[str, argparse.Namespace]:
     name = words[0] if words and words[0] in SUMMARIES else "train"
     parser = _train_parser() if name == "train" else _command_parser(name)
-    if name not in ("predict", "export", "report"):
+    if name not in ("predict", "report"):
         parser.add_argument(
             "overrides", nargs="*", default=[], metavar="KEY=VALUE", help="settings to change"
         )
@@ -125,9 +125,27 @@ def _command_parser(name: str) -> argparse.ArgumentParser:
             "--top", type=int, metavar="K", help="the K likeliest labels of each image"
         )
         parser.add_argument(
+            "--doubt", action="store_true", help="add a column: unsure, unfamiliar or empty"
+        )
+        parser.add_argument(
+            "--precision",
+            type=float,
+            metavar="P",
+            help="how often the answers without doubt should be right (0.95)",
+        )
+        parser.add_argument(
+            "--sort", type=Path, metavar="DIR", help="copy the pictures to a folder for each label"
+        )
+        parser.add_argument(
+            "--embeddings", type=Path, metavar="FILE.npz", help="write the images' features here"
+        )
+        parser.add_argument(
             "--explain", type=Path, metavar="DIR", help="write Grad-CAM pictures here"
         )
         parser.add_argument("--device", default="auto", help="auto, cpu, cuda, cuda:N or mps")
     if name == "export":
         parser.add_argument("file", type=Path, metavar="FILE.onnx")
+        parser.add_argument(
+            "--int8", action="store_true", help="quantise it, and score it on held-out images"
+        )
     return parser

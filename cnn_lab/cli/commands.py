@@ -104,33 +104,45 @@ def eval_command(arguments: Namespace) -> int:
 
 
 def predict_command(arguments: Namespace) -> int:
-    folder = arguments.explain
     if arguments.top is not None and arguments.top < 1:
         raise UserError(f"--top must be 1 or more, not {arguments.top}.")
+    if arguments.precision is not None and not 0 < arguments.precision < 1:
+        raise UserError(f"--precision lies between 0 and 1, as 0.99, not {arguments.precision:g}.")
     if not any(map(os.path.lexists, arguments.paths)):
         raise UserError(f"{arguments.paths[0]} does not exist. Name images, or folders of them.")
-    if folder and folder.exists() and not folder.is_dir():
-        raise UserError(f"--explain {folder} is a file. Name a folder for the pictures.")
+    explain, sort = (_output_folder(arguments, name) for name in ("explain", "sort"))
+    embeddings = arguments.embeddings and _output_file(arguments.embeddings, ".npz")
+    doubt = arguments.doubt or bool(arguments.precision and not sort)
     model = api.load(arguments.run, arguments.trust_code, arguments.device)
 
-    from cnn_lab.inference.predict import print_predictions
+    from cnn_lab.inference.predict import Request, print_predictions
 
-    return int(not print_predictions(model, arguments.paths, arguments.top, folder))
+    request = Request(arguments.top, doubt, arguments.precision, explain, sort, embeddings)
+    return int(not print_predictions(model, arguments.paths, request))
 
 
 def export_command(arguments: Namespace) -> int:
-    file = _output_file(arguments.file, ".onnx")
-    model = api.load(arguments.run, arguments.trust_code, "cpu")
+    from cnn_lab.inference.evaluate import open_with_data
 
-    from cnn_lab.inference.export import ExportError, describe_export, export
+    file, overrides = _output_file(arguments.file, ".onnx"), parse(arguments.overrides)
+    run, trust_code = RunFolder(arguments.run), arguments.trust_code
+    if arguments.int8:
+        model, dataset, _ = open_with_data(run, overrides, _composer(arguments), trust_code, "cpu")
+    elif overrides:
+        raise UserError("KEY=VALUE names the images that --int8 scores. Add --int8, or remove it.")
+    else:
+        model = api.load(run, trust_code, "cpu")
+
+    from cnn_lab.inference.export import ExportError, export
+    from cnn_lab.inference.int8 import export_int8
 
     try:
         with importing_torch():  # the exporter imports as much again
-            difference = export(model, file)
+            lines = export_int8(model, dataset, file) if arguments.int8 else export(model, file)
     except ExportError as error:
         stderr.print(f"Error: {error}\n{shown(file)} was not written.")
         return 1
-    console.print(describe_export(model, file, difference))
+    console.print(lines)
     return 0
 
 
@@ -140,6 +152,13 @@ def report_command(arguments: Namespace) -> int:
     page = arguments.output and _output_file(arguments.output, ".html")
     write_report(arguments.folders, page, arguments.trust_code)
     return 0
+
+
+def _output_folder(arguments: Namespace, option: str) -> Path | None:
+    folder = getattr(arguments, option)
+    if folder and folder.exists() and not folder.is_dir():
+        raise UserError(f"--{option} {folder} is a file. Name a folder for the pictures.")
+    return folder
 
 
 def _output_file(file: Path, suffix: str) -> Path:

@@ -53,6 +53,12 @@ class Entry(NamedTuple):
     range: str | None = None
     """The range that it was decoded with, where another would give another result."""
 
+    @classmethod
+    def of(cls, stamp: str, image: Decoded, decoding: Decoding) -> "Entry":
+        pixels, *facts, thumbnail = image
+        used = image.extent and repr(decoding.range)
+        return cls(stamp, -1, _checksum([pixels, thumbnail]), *facts, range=used)  # type: ignore
+
     def serves(self, current: str, decoding: Decoding) -> bool:
         measuring = decoding.range == "unknown" and not self.problem
         return self.stamp == current and (measuring or self.range in (None, repr(decoding.range)))
@@ -100,7 +106,7 @@ def cached_array(
         file, record = folder / f"{_short_hash(version)}.pixels", folder / "stamp"
         if not (record.is_file() and record.read_bytes() == stamp(file).encode()):
             _remove_all_but(file)
-            _check_room(folder, count, size)
+            check_room(folder, count, size)
             with atomic_write(file) as output:
                 output.writelines(pixels.tobytes() for pixels in make())
             write_text(record, stamp(file))
@@ -182,16 +188,14 @@ class _FileCache:
         _remove_all_but(self.file)
 
     def add(self, root: Path, stamps: dict[str, str], decoding: Decoding) -> None:
-        _check_room(self.folder, len(stamps), self.size)
+        check_room(self.folder, len(stamps), self.size)
         sources = (_joined(root, path) for path in stamps)
         results, saved = decode_many(sources, decoding, thumbnails=True), time.monotonic()
         with self._appending() as files, progress_bar("Decoding images", len(stamps)) as advance:
             for (path, current), result in zip(stamps.items(), results, strict=True):
                 if isinstance(result, Decoded):
-                    pixels, *facts, thumbnail = result
-                    arrays, used = [pixels, thumbnail], result.extent and repr(decoding.range)
-                    entry = Entry(current, -1, _checksum(arrays), *facts, range=used)  # type: ignore
-                    self._append(files, path, entry, arrays)
+                    entry = Entry.of(current, result, decoding)
+                    self._append(files, path, entry, [result.pixels, result.thumbnail])
                 else:
                     self.entries[path] = Entry(
                         "" if result.passing else current,
@@ -279,11 +283,11 @@ def _remove_all_but(keep: Path) -> None:
                 file.unlink()
 
 
-def _check_room(folder: Path, count: int, size: Size) -> None:
+def check_room(folder: Path, count: int, size: Size) -> None:
     needed, free = count * size.pixels * 3, shutil.disk_usage(folder).free
     if needed > free:
         raise UserError(
-            f"{count:,} images of {size} px need {in_bytes(needed)} in {folder.parent}, which "
+            f"{count:,} images of {size} px need {in_bytes(needed)} in {data_home()}, which "
             f"has {in_bytes(free)} free. Lower model.image_size, or set CNN_LAB_HOME elsewhere."
         )
 

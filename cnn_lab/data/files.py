@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Collection, Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import get_args
 
@@ -94,6 +95,8 @@ def load_recorded(
     try:
         listed = source.list(task.classes if task else ()).files
     except UserError as error:
+        if source.decode:
+            raise
         listed = recorded
         found.append(f"The labels are those of split.csv, since the data cannot be listed: {error}")
     pixels, _, readable, _ = _decode(source, wanted, decoding)
@@ -103,10 +106,15 @@ def load_recorded(
         current, changes = compare(recorded, listed, digests)
         current = scored_rows(current + newly_scored(recorded, current, listed, digests, changes))
     if (changes and not follow_changes) or not current:
+        where, remedy = (
+            f"in {source.root}",
+            "Restore it, name the folder it moved to with data.root",
+        )
+        if source.decode:
+            where, remedy = "given as data=", "Give the same images and labels"
         raise UserError(
-            f"The data in {source.root} has changed since the run began: "
-            f"{changes or 'it is empty'}. Restore it, name the folder it moved to with "
-            "data.root, or start a new run from these weights with model.init_from=RUN."
+            f"The data {where} has changed since the run began: {changes or 'it is empty'}. "
+            f"{remedy}, or start a new run from these weights with model.init_from=RUN."
         )
     if changes:
         found.append(f"The data has changed since the run began: {changes}.")
@@ -119,7 +127,8 @@ def load_recorded(
 def _decode(
     source: Files, files: list[SplitRow], decoding: Decoding
 ) -> tuple[np.ndarray, np.ndarray, Pairs, list[Skipped]]:
-    pixels, thumbnails, entries = cached_files(source.root, [f.path for f in files], decoding)
+    decode = source.decode or partial(cached_files, source.root)
+    pixels, thumbnails, entries = decode([file.path for file in files], decoding)
     pairs = list(zip(files, entries, strict=True))
     if odd := [f"{file.path} ({entry.problem})" for file, entry in pairs if entry.needs_bands]:
         raise UserError(

@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from cnn_lab.runs.result import Skipped
 from cnn_lab.runs.split import SplitName, SplitRow
@@ -37,6 +38,10 @@ class Files:
     """True makes the data multi-label even if every image has exactly one label."""
     distinct: bool = False
     """True where no image is a copy of another, however alike they look."""
+    training_images: int | None = None
+    """Their number, where listing them is slow."""
+    decode: "Callable[[Any, Any], Any] | None" = None
+    """Stands in for the cache, where the images only go by the names of files."""
 
 
 def folded(name: str) -> str:

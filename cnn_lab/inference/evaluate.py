@@ -1,10 +1,11 @@
 """`cnn-lab eval`: score a stored run on its own data or on other data."""
 
 import json
+from typing import TYPE_CHECKING
 
 from cnn_lab.data.sources import load_for_scoring
 from cnn_lab.runs.folder import RunFolder
-from cnn_lab.runs.split import SCORED
+from cnn_lab.runs.split import SCORED, SplitName
 from cnn_lab.settings import Settings
 from cnn_lab.settings.compose import Composer
 from cnn_lab.settings.overrides import Overrides
@@ -12,6 +13,10 @@ from cnn_lab.system.console import console, stderr
 from cnn_lab.system.errors import UserError
 from cnn_lab.system.process import importing_torch
 from cnn_lab.system.text import score_lines
+
+if TYPE_CHECKING:
+    from cnn_lab.data.dataset import Dataset
+    from cnn_lab.inference.model import Model
 
 _TRAINER_KEYS = ("trainer.tta", "trainer.threads", "trainer.accelerator", "trainer.fast_kernels")
 _SPLIT_KEYS = (
@@ -29,7 +34,28 @@ _SPLIT_KEYS = (
 def evaluate(
     run: RunFolder, overrides: Overrides, composer: Composer, trust_code: bool, as_json: bool
 ) -> None:
-    stored, result = run.read_settings(trust_code), run.result
+    model, dataset, counts = open_with_data(run, overrides, composer, trust_code)
+    result = run.result
+    scores = {split: scored.scores for split, scored in model.evaluate(dataset).items()}
+    if as_json:
+        fields: dict[str, object] = {"metric": result.metric, "counts": counts}
+        fields |= {split: scores.get(split) for split in SCORED}
+        print(json.dumps(fields | {"skipped": [file.model_dump() for file in dataset.skipped]}))
+        return
+    for split, values in scores.items():
+        for line in score_lines(
+            split, values, dataset.counts[split], result.metric, dataset.out_of_fold
+        ):
+            console.print(line)
+    if not scores:
+        console.print("It has no validation or test images. Add data=folder data.root=DIR.")
+
+
+def open_with_data(
+    run: RunFolder, overrides: Overrides, composer: Composer, trust_code: bool, device: str = "auto"
+) -> "tuple[Model, Dataset, dict[SplitName, int]]":
+    """The model, the data that `overrides` name for it, and the number of images by split."""
+    stored = run.read_settings(trust_code)
     settings = _revised(stored, overrides, composer)
     with importing_torch():
         import torch
@@ -38,7 +64,7 @@ def evaluate(
         from cnn_lab.inference.own_data import count_trained_on, find_own
 
     # The run's own device, threads and batch size suited training, maybe on another machine.
-    accelerator = settings.trainer.accelerator if "trainer.accelerator" in overrides else "auto"
+    accelerator = settings.trainer.accelerator if "trainer.accelerator" in overrides else device
     batch_size = settings.data.batch_size if "data.batch_size" in overrides else None
     if "trainer.threads" in overrides and settings.trainer.threads:
         torch.set_num_threads(settings.trainer.threads)
@@ -47,7 +73,7 @@ def evaluate(
         load_for_scoring(settings.data, model.size, model.task)  # refuses a slip in that table
     if dataset := find_own(run, stored, settings.data):
         counts = dataset.counts
-        counts["train"] = result.counts["train"]
+        counts["train"] = run.result.counts["train"]
         stderr.print("The run's own data, split as in training.")
     else:
         # The run's own corrections and groups are for its own images.
@@ -62,19 +88,7 @@ def evaluate(
         stderr.print(f"Skipped {skipped.path}: {skipped.reason}", style="yellow")
     for note in dataset.notes:
         stderr.print(note)
-    scores = {split: scored.scores for split, scored in model.evaluate(dataset).items()}
-    if as_json:
-        fields: dict[str, object] = {"metric": result.metric, "counts": counts}
-        fields |= {split: scores.get(split) for split in SCORED}
-        print(json.dumps(fields | {"skipped": [file.model_dump() for file in dataset.skipped]}))
-        return
-    for split, values in scores.items():
-        for line in score_lines(
-            split, values, dataset.counts[split], result.metric, dataset.out_of_fold
-        ):
-            console.print(line)
-    if not scores:
-        console.print("It has no validation or test images. Add data=folder data.root=DIR.")
+    return model, dataset, counts
 
 
 def _revised(stored: Settings, overrides: Overrides, composer: Composer) -> Settings:
@@ -92,6 +106,6 @@ def _revised(stored: Settings, overrides: Overrides, composer: Composer) -> Sett
     implied: Overrides = {}
     if "data.table" in overrides:
         implied["data"] = "csv"
-    elif "data.root" in overrides and stored.data.type == "demo":
+    elif "data.root" in overrides and stored.data.type in ("demo", "arrays"):
         implied["data"] = "folder"
     return composer.revise(stored, implied | overrides)

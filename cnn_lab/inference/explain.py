@@ -14,7 +14,8 @@ import torch.nn.functional as F
 from PIL import Image, ImageOps
 from torch import Tensor
 
-from cnn_lab.inference.model import Model, Prediction
+from cnn_lab.inference.answers import Prediction
+from cnn_lab.inference.model import Model
 from cnn_lab.monitor.probe import watching
 from cnn_lab.network import Network
 

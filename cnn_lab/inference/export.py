@@ -5,7 +5,7 @@ import json
 import logging
 import os
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, redirect_stderr, redirect_stdout
 from pathlib import Path
 
@@ -33,26 +33,31 @@ class _Probabilities(nn.Module):
     def __init__(self, model: Model) -> None:
         super().__init__()
         self.network = model.network  # the plain one: fast kernels cannot be traced
-        self.loss, self.tta = model.loss, model.settings.trainer.tta
+        self.tta, self.probabilities = model.settings.trainer.tta, model.probabilities
 
     def forward(self, images: Tensor) -> Tensor:
-        return self.loss.probabilities(mean_over_views(self.network, images.float(), self.tta))
+        return self.probabilities(mean_over_views(self.network, images.float(), self.tta))
 
 
-def export(model: Model, path: Path) -> float:
-    """Write `path` if onnxruntime agrees with the model, and give their largest difference."""
+def export(model: Model, path: Path) -> str:
+    """Write `path` if onnxruntime agrees with the model, and give the lines to print."""
+    content, difference = converted(model)
+    return (
+        f"{write(model, content, path)}\n"
+        f"Checked with onnxruntime: it differs from torch by at most {difference:.1g}."
+    )
+
+
+def converted(model: Model) -> tuple[bytes, float]:
+    """The ONNX file's content, and the largest difference of its probabilities from torch's."""
     os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
-    import_extra("onnxscript", "export")
-    onnxruntime = import_extra("onnxruntime", "export")
+    for module in ("onnxscript", "onnxruntime"):
+        import_extra(module, "export")
     model.network.cpu()
     images = _check_images(model.size)
-    options = onnxruntime.SessionOptions()
-    options.log_severity_level = 3
     try:
         content = _convert(model, torch.from_numpy(images[:2]))
-        session = onnxruntime.InferenceSession(content, options, ["CPUExecutionProvider"])
-        batches = (images[:1], images[1:])  # neither has the size that was traced
-        found = np.concatenate([session.run(None, {"images": b})[0] for b in batches])
+        found = run(content, (images[:1], images[1:]))  # neither has the size that was traced
     except Exception as error:
         cause = str(error.__cause__ or error).strip().partition("\n")[0]
         raise ExportError(
@@ -67,23 +72,39 @@ def export(model: Model, path: Path) -> float:
             f"The ONNX model's probabilities differ from torch's by {difference:.2g}, "
             f"over the limit of {TOLERANCE}."
         )
+    return content, difference
+
+
+def run(content: bytes, batches: Iterable[np.ndarray]) -> np.ndarray:
+    import onnxruntime
+
+    options = onnxruntime.SessionOptions()
+    options.log_severity_level = 3
+    session = onnxruntime.InferenceSession(content, options, ["CPUExecutionProvider"])
+    return np.concatenate([session.run(None, {"images": batch})[0] for batch in batches])
+
+
+def write(model: Model, content: bytes, path: Path) -> str:
     path.parent.mkdir(parents=True, exist_ok=True)
     with atomic_write(path) as file:
         file.write(content)
-    return difference
-
-
-def describe_export(model: Model, path: Path, difference: float) -> str:
     height, width = model.size
     return (
-        f"Wrote {shown(path)} ({path.stat().st_size / 1e6:,.2f} MB): uint8 images "
-        f"(batch, {height}, {width}, 3) in, probabilities (batch, {len(model.classes)}) out.\n"
-        f"Checked with onnxruntime: it differs from torch by at most {difference:.1g}."
+        f"Wrote {shown(path)} ({len(content) / 1e6:,.2f} MB): uint8 images "
+        f"(batch, {height}, {width}, 3) in, probabilities (batch, {len(model.classes)}) out."
     )
 
 
+def thresholds(model: Model) -> list[float] | None:
+    """For multi-label data, the probability above which each label is given."""
+    if not model.task.multi_label:
+        return None
+    logits = torch.zeros(len(model.classes)) if model.thresholds is None else model.thresholds
+    return model.probabilities(logits[None])[0].tolist()
+
+
 def _convert(model: Model, example: Tensor) -> bytes:
-    with _quiet():
+    with quiet():
         program = torch.onnx.export(
             _Probabilities(model).eval(),
             (example,),
@@ -104,11 +125,14 @@ def _convert(model: Model, example: Tensor) -> bytes:
         resize=model.settings.data.resize,
         range=json.dumps(model.settings.data.range),
         bands=json.dumps(model.settings.data.bands),
+        orientation="upright, by EXIF",
         padding=PADDING,
         interpolation="bilinear, antialiased",
         background=BACKGROUND,
         activation="softmax" if model.settings.loss.picks_one_class else "sigmoid",
         multi_label=json.dumps(model.task.multi_label),
+        thresholds=json.dumps(thresholds(model)),
+        temperature=json.dumps(model.calibration and model.calibration.temperature),
         tta=model.settings.trainer.tta,
     )
     return program.model_proto.SerializeToString()
@@ -124,7 +148,7 @@ def _check_images(size: Size) -> np.ndarray:
 
 
 @contextmanager
-def _quiet() -> Iterator[None]:
+def quiet() -> Iterator[None]:
     """The exporter warns of its own internals, through many loggers, and prints graphs."""
     before, unseen = logging.root.manager.disable, io.StringIO()
     logging.disable(logging.ERROR)

@@ -3,9 +3,8 @@
 import itertools
 import math
 import os
-import warnings
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -16,7 +15,8 @@ from torch import Tensor, nn
 from cnn_lab.data.dataset import Dataset
 from cnn_lab.data.images import Decoded, Decoding, UnreadableImage, decode_many
 from cnn_lab.fast.accelerate import accelerate
-from cnn_lab.inference.doubt import PRECISION, Doubt, Mark
+from cnn_lab.inference.answers import Embeddings, Prediction, collected
+from cnn_lab.inference.doubt import PRECISION, Doubt
 from cnn_lab.inference.frozen import FrozenBlocks, head_logits
 from cnn_lab.inference.inputs import single_images
 from cnn_lab.inference.views import VIEWS, View
@@ -40,40 +40,11 @@ BATCH_PIXELS = 2**18
 DIM = 16  # of 255
 
 
-@dataclass(frozen=True)
-class Prediction:
-    """The answer for one image."""
-
-    path: Path | None
-    """None for an image that was not given as a file."""
-    labels: dict[str, float] = field(default_factory=dict)
-    """Probabilities by class, the likeliest first."""
-    error: str | None = None
-    """Why the image could not be read."""
-    doubt: Mark | None = None
-    """`unsure` or `unfamiliar`, where that was asked for."""
-    features: np.ndarray | None = field(default=None, repr=False, compare=False)
-
-    @property
-    def label(self) -> str | None:
-        return next(iter(self.labels), None)
-
-    @property
-    def probability(self) -> float | None:
-        return next(iter(self.labels.values()), None)
-
-
 class Scored(NamedTuple):
     scores: Scores
     logits: Tensor
     leads: Tensor
     """The logits less their thresholds, which decide the answers."""
-
-
-class Embeddings(NamedTuple):
-    paths: list[Path | None]
-    features: np.ndarray
-    """(images, values): what the last block is given. An unreadable image's row is NaN."""
 
 
 class Model:
@@ -146,7 +117,7 @@ class Model:
         return logits if self.thresholds is None else logits - self.thresholds
 
     def sureness(self, leads: Tensor) -> Tensor:
-        """How likely each whole answer is to be right. Of several labels, the closest call counts."""
+        """How likely each answer is to be right. Of several labels, the closest call counts."""
         if self.task.multi_label:
             return leads.abs().amin(1).sigmoid()
         return self.probabilities(leads).amax(1)
@@ -251,16 +222,12 @@ class Model:
         apply. `doubt` marks the doubtful ones; a number gives the precision that the rest should
         have. An unreadable image gives a warning, and a prediction with `.error` and no labels.
         """
-        return _collected(self.stream(paths_or_images, top, doubt))
+        return collected(self.stream(paths_or_images, top, doubt))
 
     def embed(self, paths_or_images: Any) -> Embeddings:
         """The features of each image, with its path. It takes what `predict` takes."""
-        predictions = _collected(self.stream(paths_or_images, features=True))
-        features = np.full((len(predictions), self.feature_count), np.nan, np.float32)
-        for row, prediction in zip(features, predictions, strict=True):
-            if prediction.features is not None:
-                row[:] = prediction.features
-        return Embeddings([prediction.path for prediction in predictions], features)
+        predictions = collected(self.stream(paths_or_images, features=True))
+        return Embeddings.of(predictions, self.feature_count)
 
     def stream(
         self,
@@ -284,14 +251,12 @@ class Model:
         pairs = zip(sources, decoded, strict=True)
         while batch := list(itertools.islice(pairs, self.batch_size)):
             answers = self._answers(
-                [d.pixels for _, d in batch if isinstance(d, Decoded)], top, judge
+                [d.pixels for _, d in batch if isinstance(d, Decoded)], top, judge, keep_features
             )
             for source, result in batch:
                 path = source if isinstance(source, Path) else None
                 if isinstance(result, Decoded):
-                    labels, mark, features = next(answers)
-                    kept = features if keep_features else None
-                    yield Prediction(path, labels, doubt=mark, features=kept), result.pixels
+                    yield replace(next(answers), path=path), result.pixels
                 elif path and os.path.isdir(path):  # noqa: PTH112 - never raises
                     yield Prediction(path, error="it holds no images"), None
                 else:
@@ -301,13 +266,12 @@ class Model:
         if not 0 < precision < 1:
             raise UserError(f"A precision lies between 0 and 1, such as 0.99, not {precision}.")
         if not self.calibration:
-            verb = "repeat" if self.run.result.status == "finished" else "resume"
-            more = "" if self.run.result.counts.get("val") else " data.val_fraction=0.1"
+            result = self.run.result
+            verb = "repeat" if result.status == "finished" else "resume"
+            more = ["data.val_fraction=0.1"] * (verb == "repeat" and not result.counts["val"])
             raise UserError(
                 "This run cannot mark doubt: it has not ended, had no validation images, or is "
-                f"from release 0.1.0. Train it with: {self.run.command(verb, self.settings)}"
-                + more
-                * (verb == "repeat")
+                f"from release 0.1.0. Train it with: {self.run.command(verb, self.settings, *more)}"
             )
         return Doubt(read_experience(self.run), precision)
 
@@ -322,11 +286,12 @@ class Model:
         return image
 
     def _answers(
-        self, images: list[np.ndarray], top: int | None, judge: Doubt | None
-    ) -> Iterator[tuple[dict[str, float], Mark | None, np.ndarray]]:
+        self, images: list[np.ndarray], top: int | None, judge: Doubt | None, keep_features: bool
+    ) -> Iterator[Prediction]:
         logits, features = self.outputs(np.stack(images))
         leads, chances = self._leads(logits), self.probabilities(logits).numpy()
         marks = judge.marks(self.sureness(leads), features) if judge else [None] * len(images)
+        answers = self.task.decide(leads.numpy())
         # By logit, as the scores are: a sigmoid rounds all large ones to 1.
         ranks = logits if self.thresholds is None else self.loss.unbiased(logits)
         counts = self.task.count_answers(leads.numpy())
@@ -335,17 +300,8 @@ class Model:
         elif self.task.multi_label:
             ranks = ranks.where(leads > 0, -torch.inf)
         order = ranks.argmax(1, True) if counts.max() == 1 else ranks.topk(counts.max()).indices
-        labels = (
-            {self.classes[index]: float(row[index]) for index in ranking[:count]}
-            for ranking, row, count in zip(order.tolist(), chances, counts, strict=True)
-        )
-        yield from zip(labels, marks, features.numpy(), strict=True)
-
-
-def _collected(stream: Iterator[tuple[Prediction, Any]]) -> list[Prediction]:
-    predictions = [prediction for prediction, _ in stream]
-    for number, prediction in enumerate(predictions):
-        if prediction.error:
-            name = prediction.path or f"image {number}"
-            warnings.warn(f"Cannot read {name}: {prediction.error}", stacklevel=3)
-    return predictions
+        for row, ranking in enumerate(order.tolist()):
+            labels = {self.classes[i]: float(chances[row, i]) for i in ranking[: counts[row]]}
+            own = features[row].numpy() if keep_features else None
+            given = self.task.names(answers[row])
+            yield Prediction(None, labels, doubt=marks[row], given=given, features=own)

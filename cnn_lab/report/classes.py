@@ -5,11 +5,10 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 from PIL import Image, ImageOps
-from torch import Tensor
 
 from cnn_lab.data.dataset import Dataset
 from cnn_lab.inference.explain import grad_cam, overlay
-from cnn_lab.inference.model import Model
+from cnn_lab.inference.model import Model, Scored
 from cnn_lab.runs.split import SplitName
 
 MOST_NAMED_CLASSES = 25  # in the confusion matrix; beyond that it is a picture
@@ -49,11 +48,11 @@ class Mistake:
 
 
 class Breakdown:
-    def __init__(self, model: Model, dataset: Dataset, split: SplitName, logits: Tensor) -> None:
+    def __init__(self, model: Model, dataset: Dataset, split: SplitName, scored: Scored) -> None:
         self.model, self.dataset, self.split = model, dataset, split
-        self.logits, self.rows = logits.nan_to_num().numpy(), dataset.rows_of(split)
+        self.logits, self.rows = scored.leads.nan_to_num().numpy(), dataset.rows_of(split)
         self.labels = dataset.labels[self.rows]
-        self.chances = model.loss.probabilities(logits.nan_to_num().double()).numpy()
+        self.chances = model.probabilities(scored.logits.nan_to_num().double()).numpy()
         self.matrix = dataset.task.confusion(self.logits, self.labels)
 
     @property
@@ -65,7 +64,7 @@ class Breakdown:
         areas: list[float | None] = [None] * len(self.dataset.classes)
         task = self.dataset.task
         true, given, found = task.tally(self.logits, self.labels)
-        if (each := task.average_precisions(self.logits, self.labels)) is not None:
+        if (each := task.average_precisions(self.chances, self.labels)) is not None:
             areas = [100 * area if n else None for area, n in zip(each, true, strict=True)]
         columns = (self.dataset.classes, found, given - found, true - found, areas)
         rows = [ClassRow(*cells) for cells in zip(*columns, strict=True)]

@@ -10,7 +10,7 @@ from cnn_lab.runs.result import Result
 from cnn_lab.runs.split import SCORED
 from cnn_lab.settings import Settings
 from cnn_lab.system.console import console, print_table
-from cnn_lab.system.text import command, counted, score_lines, shown, some
+from cnn_lab.system.text import counted, score_lines, shown, some
 
 MOST_SKIPPED_SHOWN = 20
 
@@ -42,8 +42,20 @@ def outcome_lines(result: Result) -> Iterator[Line]:
                 split, scores, result.counts[split], result.metric, result.out_of_fold
             )
             yield from [(first, "bold"), *((line, None) for line in rest)]
+    if sentence := answered_sentence(result):
+        yield sentence, None
     yield f"Health: {result.health.verdict}", None
     yield from ((f"  {finding.sentence}", None) for finding in result.health.findings)
+
+
+def answered_sentence(result: Result) -> str | None:
+    answered = result.calibration.answered if result.calibration else {}
+    parts = [
+        f"{share:.0f}% at {precision}% precision" for precision, share in answered.items() if share
+    ]
+    if not parts:
+        return None
+    return f"Leaving out unsure images (predict --doubt), it answers {' and '.join(parts)}."
 
 
 def audit_lines(run: RunFolder, settings: Settings) -> Iterator[str]:
@@ -57,7 +69,7 @@ def corrected_command(run: RunFolder, settings: Settings) -> str:
     """It keeps the corrections that this run already had."""
     tables = [shown(table) for table in (*settings.data.correction_tables, run.audit_file)]
     value = tables[0] if len(tables) == 1 else f"[{','.join(tables)}]"
-    return f"{run.command('repeat', settings)} {command(f'data.corrections={value}')}"
+    return run.command("repeat", settings, f"data.corrections={value}")
 
 
 def data_line(settings: Settings, dataset: Dataset) -> str:

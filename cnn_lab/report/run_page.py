@@ -32,7 +32,7 @@ def run_page(
         sample = Image.fromarray(pixels)
         sample.thumbnail((160, 160))
         maps = blocks.feature_maps(model.network, model.tensor(pixels))
-        breakdown = split and Breakdown(model, dataset, split, scored[split].logits)
+        breakdown = split and Breakdown(model, dataset, split, scored[split])
     return render(
         "run.html",
         name=f"{run.path.parent.name}/{run.path.name}",

@@ -54,10 +54,13 @@ class RunFolder:
             'style="width:100%;height:44em;border:0"></iframe>'
         )
 
-    def command(self, verb: str, settings: Settings | None = None) -> str:
-        """A command on this folder, with the flag that its `settings` need."""
-        trust = ["--trust-code"] if settings and imported_code(settings) else []
-        return command("cnn-lab", verb, self.path, *trust)
+    def command(self, verb: str, settings: Settings | None = None, *overrides: str) -> str:
+        """A command on this folder, with what its `settings` need: a flag, or Python's data."""
+        trusting = bool(settings and imported_code(settings))
+        if settings and settings.data.type == "arrays":
+            words = ", ".join(map(repr, [shown(self.path), *overrides]))
+            return f"cnn_lab.{verb}({words}, data=data{', trust_code=True' * trusting})"
+        return command("cnn-lab", verb, self.path, *["--trust-code"] * trusting, *overrides)
 
     @property
     def started(self) -> bool:

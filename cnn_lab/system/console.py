@@ -3,15 +3,19 @@
 import multiprocessing
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 
 from rich.console import Console
 from rich.table import Table
 
+from cnn_lab.system.notebook import in_notebook, notebook_bar
+
 Advance = Callable[..., None]
 """Moves a progress bar on by an amount. Its `total` may be given late."""
 
-console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
-stderr = Console(markup=False, highlight=False, emoji=False, soft_wrap=True, stderr=True)
+# In a notebook, rich would make each line an output of its own.
+_plain = partial(Console, markup=False, highlight=False, emoji=False, force_jupyter=False)
+console, stderr = _plain(soft_wrap=True), _plain(soft_wrap=True, stderr=True)
 
 
 def print_table(header: Sequence[str], rows: Iterable[Sequence[str]], names: int = 1) -> None:
@@ -21,12 +25,16 @@ def print_table(header: Sequence[str], rows: Iterable[Sequence[str]], names: int
         table.add_column(name, justify="left" if index < names else "right")
     for row in rows:
         table.add_row(*row)
-    Console(markup=False, highlight=False, emoji=False, width=10_000).print(table)
+    _plain(width=10_000).print(table)
 
 
 @contextmanager
 def progress_bar(label: str, total: int | None, done: int = 0) -> Iterator[Advance]:
-    """Yields the function that advances a bar, which only a terminal shows."""
+    """Yields the function that advances a bar, which only a terminal or a notebook shows."""
+    if in_notebook():
+        with notebook_bar(label, total, done) as advance:
+            yield advance
+        return
     screen = console if console.file.isatty() else stderr  # lines are printed above its bar
     if not screen.file.isatty() or multiprocessing.parent_process():  # workers share one screen
         yield lambda amount, total=None: None

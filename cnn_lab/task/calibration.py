@@ -30,7 +30,7 @@ def fit_temperature(loss: Loss, logits: Tensor, labels: Tensor) -> float:
 
 
 def fit_thresholds(logits: np.ndarray, labels: np.ndarray) -> np.ndarray:
-    """For each label, the logit above which giving it has the best F1. Ties go to the least move."""
+    """For each label, the logit above which giving it has the best F1. Of ties, the nearest 0."""
     thresholds = np.zeros(logits.shape[1], np.float32)
     for index in np.flatnonzero(labels.sum(0) >= LEAST_IMAGES):
         every, own = np.sort(logits[:, index]), np.sort(logits[labels[:, index] > 0, index])

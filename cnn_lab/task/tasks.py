@@ -109,7 +109,7 @@ class Task(ABC):
     def score(
         self, logits: np.ndarray, labels: np.ndarray, leads: np.ndarray | None = None
     ) -> dict[str, float]:
-        """Each metric, in percent. `leads` are the logits less their thresholds, if they have any."""
+        """Each metric, in percent. `leads` are the logits less any thresholds."""
         logits = np.nan_to_num(logits)
         answers = Answers(logits, labels, self.tally(logits if leads is None else leads, labels))
         return {name: METRICS[name].measure(answers) for name in self.metrics}

@@ -4,6 +4,7 @@ import time
 import traceback
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
 
 import torch
 
@@ -91,8 +92,8 @@ class FolderRecorder(Recorder):
             run.write_split(plan.dataset.split_rows())
         run.write_result(state.result)  # first, or a kill could leave new settings as finished
         run.write_settings(plan.settings)
-        for partial in run.path.glob("**/.*.partial"):  # left by a kill
-            partial.unlink()
+        for leftover in run.path.glob("**/.*.partial"):  # left by a kill
+            leftover.unlink()
         self._sample_rows = plan.dataset.sample_rows(probe.probe_size(plan.dataset.size))
         self._sample = torch.from_numpy(plan.dataset.pixels[self._sample_rows])
         self._logs = Logs(run, plan.dataset.task, state.progress.log_sizes, loggers)
@@ -172,9 +173,9 @@ class FolderRecorder(Recorder):
         )
 
     def _announce(self, findings: list[Finding]) -> None:
-        repeat = self.run.command("repeat", self.plan.settings)
+        repeat = partial(self.run.command, "repeat", self.plan.settings)
         for finding in findings:
-            finding.command = finding.command or f"{repeat} {command(*finding.fix.split())}"
+            finding.command = finding.command or repeat(*finding.fix.split())
         self.state.set_health(Health.of(findings))
         for finding in self.state.health.findings:
             if finding.serious and (finding.kind, finding.block) not in self._announced:

@@ -1,4 +1,4 @@
-"""Try a user's own parts on the first batch, so that a faulty one is named before the run starts."""
+"""Try a user's own parts on the first batch, to name a faulty one before the run starts."""
 
 import torch
 from torch import Tensor

@@ -10,7 +10,7 @@ from cnn_lab.settings.overrides import differing, is_hydra_key, parse
 from cnn_lab.system.console import console
 from cnn_lab.system.errors import UserError
 from cnn_lab.system.process import importing_torch
-from cnn_lab.system.text import command, shown
+from cnn_lab.system.text import shown
 
 _CHANGEABLE = (
     "trainer.",
@@ -65,15 +65,15 @@ def resume(run: RunFolder, words: Sequence[str], composer: Composer, trust_code:
 
 
 def _restart(run: RunFolder, stored: Settings) -> str:
-    return f"{run.command('repeat', stored)} {command(f'model.init_from={shown(run.path)}')}"
+    return run.command("repeat", stored, f"model.init_from={shown(run.path)}")
 
 
 def _further(run: RunFolder, stored: Settings) -> str:
     if run.result.reason:  # it ran out of patience
-        return f"{run.command('resume', stored)} trainer.patience=null"
+        return run.command("resume", stored, "trainer.patience=null")
     if stored.schedule.type != "constant":
         return _restart(run, stored)
-    return f"{run.command('resume', stored)} trainer.max_epochs={2 * run.result.epochs}"
+    return run.command("resume", stored, f"trainer.max_epochs={2 * run.result.epochs}")
 
 
 def _refuse(run: RunFolder, stored: Settings, problem: str) -> UserError:

@@ -8,7 +8,7 @@ import numpy as np
 def channels_last(image: Any) -> Any:
     """One image of a tensor, a batch or a Dataset. Its bands may come first, as torch has them."""
     array = image.numpy(force=True) if hasattr(image, "requires_grad") else image
-    is_cube = isinstance(array, np.ndarray) and array.ndim == 3
-    if is_cube and array.shape[2] > 4 and len(array) < min(array.shape[1:]):
-        return np.moveaxis(array, 0, 2)
-    return array
+    if not isinstance(array, np.ndarray) or array.ndim != 3:
+        return array
+    comes_first = array.shape[2] > 4 and len(array) < min(array.shape[1:])
+    return np.moveaxis(array, 0, 2) if comes_first else array
