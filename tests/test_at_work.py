@@ -62,7 +62,7 @@ def test_the_temperature_undoes_a_scale(scale):
     torch.manual_seed(0)
     honest = 2 * torch.randn(5000, 4)
     labels = torch.multinomial(honest.softmax(1), 1)[:, 0]
-    loss = Loss(SoftmaxLoss(), make_task(list("abcd"), False))
+    loss = Loss(SoftmaxLoss(type="softmax"), make_task(list("abcd"), False))
     assert fit_temperature(loss, scale * honest, labels) == pytest.approx(scale, rel=0.06)
 
 

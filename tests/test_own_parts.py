@@ -35,7 +35,8 @@ def cross_entropy(logits, targets):
     return F.cross_entropy(logits, targets)
 
 
-turned = v2.Compose([v2.RandomRotation(20), v2.ColorJitter(0.3), lambda x: x // random.randint(1, 2)])
+dims = lambda image: image // random.randint(1, 2)
+turned = v2.Compose([v2.RandomRotation(20), v2.ColorJitter(0.3), dims])
 gives_number = lambda logits, targets: 1.0
 gives_matrix = lambda logits, targets: logits @ logits.T @ logits[:, :2]
 gives_nan = lambda logits, targets: (logits - 1e9).log().mean()

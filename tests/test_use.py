@@ -237,7 +237,9 @@ def test_predict_names_bad_input_and_goes_on(run, photos):
 def test_predict_gives_each_label_that_applies(cli, nested_run, photos):
     every = rows(cli("predict", nested_run, photos, "--top", 99)[1])
     applying = rows(cli("predict", nested_run, photos)[1])
-    assert applying == [row for row in every if float(row["probability"]) > 0.5]
+    model = cnn_lab.load(nested_run)
+    limits = dict(zip(model.classes, export.thresholds(model), strict=True))
+    assert applying == [row for row in every if float(row["probability"]) > limits[row["label"]]]
     assert 0 < len(applying) < len(every) == 36 * len(nested_run.result.classes)
 
 
@@ -309,7 +311,7 @@ def test_onnx_gives_the_same_answers(cli, request, name, others):
     pixels = [decode(p.path, int(about["image_size"]), about["resize"]) for p in predictions]
     (found,) = session.run(None, {"images": np.stack(pixels)})
     expected = [[p.labels[name] for name in classes] for p in predictions]
-    np.testing.assert_allclose(found, expected, atol=1e-4)
+    np.testing.assert_allclose(found, expected, atol=export.TOLERANCE)
 
 
 def test_an_export_that_fails_its_check_leaves_the_old_file(cli, run, monkeypatch):
