@@ -69,7 +69,8 @@ def quality(photos, *others, scratch):
 def speed(run, images, scratch):
     sort, embeddings = ["--sort", scratch / "sorted"], ["--embeddings", scratch / "features.npz"]
     for options in ([], ["--doubt"], sort, embeddings):
-        print(f"predict {' '.join(options[:1]):14}{command('predict', run, images, *options)[1]:6.1f} s")
+        _, seconds = command("predict", run, images, *options)
+        print(f"predict {' '.join(options[:1]):14}{seconds:6.1f} s")
 
 
 if __name__ == "__main__":

@@ -188,7 +188,7 @@ OPTIONS = [f"{group}={option}" for group in GROUPS for option in Composer().opti
 @pytest.mark.parametrize("option", OPTIONS)
 def test_every_shipped_file_loads_and_steps(option):
     files = {"data=folder": False, "data=csv": True}
-    words = ["data=demo", "data.images=22", "model=tiny"]
+    words, data = ["data=demo", "data.images=22", "model=tiny"], None
     if option in files:
         root = cnn_lab.configure(*words, f"data.multi_label={files[option]}").data.root
         where = f"data.table={root / 'labels.csv'}" if files[option] else f"data.root={root}"
@@ -199,6 +199,10 @@ def test_every_shipped_file_loads_and_steps(option):
         words = ["data.root=.", "model=tiny"]
     elif option.startswith("experiment"):
         words.remove("model=tiny")
+    elif option == "loss=custom":
+        words += ["loss.path=torch.nn.CrossEntropyLoss"]
+    elif option == "data=arrays":
+        words, data = ["model=tiny"], (torch.rand(20, 3, 8, 8), [0, 1] * 10)
     elif option == "optimizer=lbfgs":
         words += [
             "model.blocks.conv1.lr_scale=0",
@@ -207,7 +211,7 @@ def test_every_shipped_file_loads_and_steps(option):
         ]
     if option in ("model=pretrained", "experiment=finetune", "model=frozen", "experiment=photos"):
         words += ["model.blocks.backbone.download=false", "model.image_size=28"]
-    run = cnn_lab.train(*words, option, "trainer.max_steps=2", "trainer.threads=1")
+    run = cnn_lab.train(*words, option, "trainer.max_steps=2", "trainer.threads=1", data=data)
     assert (run.result.status, run.result.steps) == ("finished", 2)
 
 
