@@ -3,6 +3,7 @@
 import hashlib
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 
 import numpy as np
 
@@ -29,6 +30,8 @@ class Dataset:
     """
     paths: list[str] | None = None
     """Each row's file, relative to the data's root; None where images are not files."""
+    root: Path | None = None
+    """Where those files lie."""
     digests: np.ndarray | None = None
     """For files, a number that each row shares with the copies of its image."""
     groups: list[str] | None = None

@@ -160,6 +160,7 @@ def _assemble(source: Files, pixels: np.ndarray, pairs: Pairs, task: Task | None
         labels=encode_labels(task, names, rows, len(pixels)),
         splits={split: rows[sides == split] for split in get_args(SplitName)},
         paths=paths,
+        root=None if source.decode else source.root,
         digests=digests,
         groups=group_names,
         aspects=np.array([entry.width / entry.height for _, entry in pairs]),

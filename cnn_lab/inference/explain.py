@@ -70,16 +70,19 @@ def _last_tokens(network: Network) -> tuple[str | None, tuple[int, ...]]:
     return None, ()
 
 
+def glow(heat: np.ndarray) -> Image.Image:
+    level = Image.fromarray((255 * heat).astype(np.uint8))
+    return ImageOps.colorize(level, black="#0b0b3b", mid="#d6336c", white="#ffe94d")
+
+
 def overlay(pixels: np.ndarray, heat: np.ndarray, side: int) -> Image.Image:
     """The image beside a grey copy that glows where `heat` is high, each `side` pixels long."""
     height, width = (max(1, length * side // max(pixels.shape[:2])) for length in pixels.shape[:2])
     size, smooth = (width, height), Image.Resampling.BICUBIC
-    picture = Image.fromarray(pixels).resize(size, smooth)
-    level = Image.fromarray((255 * heat).astype(np.uint8)).resize(size, smooth)
-    glow = ImageOps.colorize(level, black="#0b0b3b", mid="#d6336c", white="#ffe94d")
+    picture, colours = Image.fromarray(pixels).resize(size, smooth), glow(heat).resize(size, smooth)
     pair = Image.new("RGB", (2 * width, height))
     pair.paste(picture)
-    pair.paste(Image.blend(picture.convert("L").convert("RGB"), glow, 0.6), (width, 0))
+    pair.paste(Image.blend(picture.convert("L").convert("RGB"), colours, 0.6), (width, 0))
     return pair
 
 

@@ -298,7 +298,7 @@ def _overfitting(evidence: Evidence) -> Iterator[Finding]:
         chance = 100 / math.sqrt(evidence.counts["val"])  # two standard errors, at most
         if train - val < OVERFIT_GAP + chance:
             return
-        gap = f"Accuracy is {train:.0f}% in training and {val:.0f}% in validation"
+        gap = f"In the last epoch, accuracy was {train - val:.0f} points higher in training"
     else:
         train = evidence.series("train/loss")[-1]
         if losses[-1] < 5 * train:

@@ -23,15 +23,15 @@ def kernel_sheet(block: Block) -> Image.Image | None:
     weight = next((p.detach() for p in block.parameters() if p.dim() in (2, 4)), None)
     if weight is None:
         return None
-    if weight.dim() == 2:
-        return _sheet(_stretch(weight[None, None, :48, :96]))
+    if weight[0, 0].numel() == 1:  # a tile of one value would have no contrast
+        return _sheet(_stretch(weight.flatten(1)[None, None, :48, :96]))
     return _sheet(_stretch(weight[:MOST_TILES, : 3 if weight.shape[1] == 3 else 1]))
 
 
 def feature_sheet(output: Tensor) -> Image.Image:
     """One image's first channels, or its flat values as a strip."""
-    if output.dim() == 1:
-        values = output[:512]
+    if output[0].numel() == 1:
+        values = output.flatten()[:512]
         width = min(32, len(values))
         return _sheet(_stretch(F.pad(values, (0, -len(values) % width)).view(1, 1, -1, width)))
     return _sheet(_stretch(_shrink(output[:16, None].float(), LARGEST_TILE)))

@@ -12,13 +12,14 @@ from cnn_lab.monitor.pictures import feature_sheet, kernel_sheet
 from cnn_lab.monitor.probe import watching
 from cnn_lab.network import Network
 from cnn_lab.network.layers import Block
-from cnn_lab.report.charts import spark
 from cnn_lab.runs.measurements import BlockMeasurement, Measurement
 
 KINDS = ("activations", "weights", "biases", "gradients")
 MOST_MOMENTS = 12
 MOST_PICTURED = 12
 MOST_INSIDE = 4
+LEAST_MAP = 3  # pixels a side
+SPARK_WIDTH, SPARK_HEIGHT = 120, 40
 
 Item = TypeVar("Item")
 
@@ -65,6 +66,18 @@ def _fan(history: dict[int, BlockMeasurement], kind: str) -> Spark | None:
     return Spark(spark(list(inner), values, min(0, values.min()), max(0, values.max())), caption)
 
 
+def spark(steps: list[int], values: np.ndarray, low: float, high: float) -> list[str]:
+    """SVG points for a chart with no axes: rows of percentiles give nested bands, then a median."""
+    if len(steps) == 1:
+        steps, values = [0, 1], values.repeat(2, 1)
+    x = np.interp(steps, (steps[0], steps[-1]), (0, SPARK_WIDTH))
+    heights = np.interp(values, (low, high if high > low else low + 1), (SPARK_HEIGHT - 2, 2))
+    lines = [[f"{a:.0f},{b:.0f}" for a, b in zip(x, y, strict=True)] for y in heights]
+    middle = len(lines) // 2
+    bands = [lines[i] + lines[-1 - i][::-1] for i in range(middle)]
+    return [" ".join(points) for points in (*bands, lines[middle])]
+
+
 def kernels(network: Network) -> dict[str, Image.Image]:
     sheets = {name: kernel_sheet(block) for name, block in _pictured(network).items()}
     return {name: sheet for name, sheet in sheets.items() if sheet}
@@ -72,20 +85,24 @@ def kernels(network: Network) -> dict[str, Image.Image]:
 
 @torch.no_grad()
 def feature_maps(network: Network, image: Tensor) -> dict[str, Image.Image]:
-    sheets = {}
+    blocks, outputs = _pictured(network), {}
 
-    def draw(name: str, output: Tensor) -> None:
-        sheets[name] = feature_sheet(output[0])
+    def keep(name: str, output: Tensor) -> None:
+        if name in blocks or min(output.shape[2:]) >= LEAST_MAP:
+            outputs[name] = output[0, : 16 if output.dim() == 4 else None].clone()
 
-    modules: list[tuple[str, nn.Module]] = []
-    for name, block in _pictured(network).items():
-        if block.kind == "pretrained":  # its own output is flat, so look inside too
-            inner = block.get_submodule("module").named_modules(prefix=name)
-            modules += _spread([(n, m) for n, m in inner if isinstance(m, nn.Conv2d)], MOST_INSIDE)
-        modules.append((name, block))
-    with watching(modules, draw):
+    # A backbone's own output is flat, so look inside too.
+    inside = [
+        (inner, module)
+        for name, block in blocks.items()
+        if block.kind == "pretrained"
+        for inner, module in block.get_submodule("module").named_modules(prefix=name)
+        if isinstance(module, nn.Conv2d)
+    ]
+    with watching([*inside, *blocks.items()], keep):
         network(image[None])
-    return sheets
+    shown = {*blocks, *_spread([name for name in outputs if name not in blocks], MOST_INSIDE)}
+    return {name: feature_sheet(output) for name, output in outputs.items() if name in shown}
 
 
 def _pictured(network: Network) -> dict[str, Block]:

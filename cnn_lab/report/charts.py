@@ -1,32 +1,60 @@
-"""Curves as inline SVG. Leather lays out the scales and axes, in a tenth of Matplotlib's time."""
+"""Curves as inline SVG, drawn by Matplotlib. Users' text stays outside it, in the page's legend."""
 
-import xml.etree.ElementTree as ET
+import io
+import re
 from collections.abc import Sequence
-from dataclasses import dataclass
-from decimal import Decimal
-from typing import Any
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
-import leather
 import numpy as np
 from markupsafe import Markup
 
-COLOURS = ("#2563eb", "#ea580c", "#059669", "#c026d3", "#ca8a04", "#0891b2", "#dc2626", "#4b5563")
-FAINT = "#cbd2dc"
-WIDTH, HEIGHT = 460, 300
-MOST_DOTS = 30
-LARGEST = 1e9  # a loss on its way to infinity
-SPARK_WIDTH, SPARK_HEIGHT = 120, 40
+from cnn_lab.runs.result import Result
+
+WIDTH, HEIGHT = 400, 250
+MOST_POINTS, MOST_FAINT_POINTS = 200, 30
+LOG_FROM = 10  # times the median
+_SETTINGS = {"svg.fonttype": "none", "svg.hashsalt": "cnn-lab", "font.size": 12}
 
 Metrics = list[dict[str, float]]
+
+
+class Style(NamedTuple):
+    """The dashes and the marker tell lines apart where colour does not."""
+
+    colour: str
+    dashes: tuple[int, ...]
+    marker: str
+    glyph: str
+
+
+STYLES = (
+    Style("#3b78f0", (), "o", "●"),
+    Style("#e8650f", (4, 2), "s", "■"),
+    Style("#0d9f6e", (1, 1), "^", "▲"),
+    Style("#c63fd8", (5, 1, 1, 1), "D", "◆"),
+    Style("#b8860b", (8, 2), "v", "▼"),
+    Style("#0c9bbd", (2, 2), "X", "✖"),
+    Style("#e23d4b", (4, 1, 1, 1, 1, 1), "P", "✚"),
+    Style("#7c869a", (1, 3), "*", "★"),
+)
+FAINT = Style("#9aa3b255", (), "", "")
 
 
 @dataclass
 class Curve:
     name: str
-    colour: str
+    style: Style
     steps: np.ndarray
     values: np.ndarray
     """(runs, steps), with NaN where a run has no value."""
+    best_steps: list[float] = field(default_factory=list)
+    lost_at: float | None = None
+    """The first step whose value was not finite."""
+
+    @property
+    def means(self) -> np.ndarray:
+        return np.nanmean(self.values, 0)
 
 
 @dataclass
@@ -34,97 +62,102 @@ class Chart:
     title: str
     svg: Markup
     curves: list[Curve]
+    logarithmic: bool
+    points: list[dict[str, Any]]
+    """For the page's script: each curve's name, and each point's step, value and place."""
 
 
-def curve(name: str, colour: str, runs: Sequence[Metrics], key: str, most: int = 150) -> Curve:
-    """One column of each run's metrics, averaged down to `most` points, on common steps."""
-    lines = []
+def best_step(metrics: Metrics, result: Result | None) -> list[float]:
+    """Where the best epoch ended, if validation chose one."""
+    ends = [r["step"] for r in metrics if result and r.get("epoch") == result.best_epoch]
+    return ends[-1:] if any("val/loss" in row for row in metrics) else []
+
+
+def curve(
+    name: str, style: Style, runs: Sequence[Metrics], key: str, best: Sequence[float] = ()
+) -> Curve:
+    """One column of each run's metrics, at some of the longest run's steps."""
+    lines, lost = [], []
     for rows in runs:
         points = np.array([(row["step"], row[key]) for row in rows if key in row]).reshape(-1, 2)
-        if len(points := points[np.isfinite(points[:, 1])]):
-            starts = np.linspace(0, len(points), min(most, len(points)), endpoint=False).astype(int)
-            counts = np.diff(starts, append=len(points))
-            lines.append((np.add.reduceat(points, starts) / counts[:, None]).T)
-    steps = max((line[0] for line in lines), key=lambda steps: steps[-1], default=np.empty(0))
+        finite = np.isfinite(points[:, 1])
+        lost += points[~finite, 0].tolist()
+        lines += [points[finite].T] if finite.any() else []
+    if not lines:
+        return Curve(name, style, np.empty(0), np.empty((0, 0)))
+    steps, longest = max(lines, key=lambda line: line[0, -1])
+    # Points are left out, never averaged, so each one that is drawn was measured.
+    most = MOST_FAINT_POINTS if style == FAINT else MOST_POINTS
+    spaced = np.linspace(0, len(steps) - 1, most).round().astype(int)
+    kept = [*spaced, longest.argmin(), longest.argmax(), *np.flatnonzero(np.isin(steps, best))]
+    steps = steps[np.unique(kept)]
     # Folds end their epochs a step or two apart, so a run counts for a little past its end.
     values = [np.where(steps <= 1.02 * x[-1], np.interp(steps, x, y), np.nan) for x, y in lines]
-    return Curve(name, colour, steps, np.array(values))
+    return Curve(name, style, steps, np.array(values), list(best), min(lost, default=None))
 
 
-def chart(title: str, curves: Sequence[Curve], clip: bool = False) -> Chart | None:
-    """Each curve's mean, in a band from its lowest run to its highest; the first lies on top.
-
-    With `clip`, values far above the usual ones are drawn at the top edge.
-    """
+def chart(title: str, curves: Sequence[Curve], may_be_logarithmic: bool = False) -> Chart | None:
+    """Each curve's mean, in a band from its lowest run to its highest. The first lies on top."""
     if not (curves := [each for each in curves if len(each.steps)]):
         return None
+    import matplotlib.style  # a run without curves does not wait for it
+    from matplotlib.figure import Figure
+
     values = np.concatenate([each.values.ravel() for each in curves])
-    low, high = np.nanmin(values), np.nanmax(values)
-    if clip:
-        starts = np.median([each.values[0, 0] for each in curves])
-        high = min(high, LARGEST, 3 * max(starts, np.nanmedian(values)))
-    if high - low <= 0.01 * high or low < 0.3 * high:
-        low, high = 0, high or 1
-    corners = [(0, low), (max(4, *(each.steps[-1] for each in curves)), high)]
-    plot = leather.Chart()
-    domain = leather.Series([[Decimal(f"{value:.4g}") for value in corner] for corner in corners])
-    plot.add_series(domain, _Curves(curves))
-    plot.add_x_axis(tick_formatter=_tick, name="step")
-    plot.add_y_axis(tick_formatter=_tick)
-    svg = ET.Element("svg", {"class": "chart", "role": "img", "aria-label": title})
-    svg.set("viewBox", f"14 10 {WIDTH - 14} {HEIGHT - 22}")  # less of leather's wide margins
-    svg.append(plot.to_svg_group(WIDTH, HEIGHT))
-    return Chart(title, Markup(ET.tostring(svg, encoding="unicode")), curves)
+    values = values[~np.isnan(values)]
+    usual = min(float(np.median(np.abs(each.means))) for each in curves)
+    logarithmic = may_be_logarithmic and bool(values.max() > LOG_FROM * usual > 0)
+    with matplotlib.style.context(["default", _SETTINGS]):
+        figure = Figure((WIDTH / 72, HEIGHT / 72), dpi=72)
+        axes = figure.add_axes((0.15, 0.17, 0.81, 0.8))
+        if logarithmic and values.min() > 0:
+            axes.set_yscale("log", subs=())
+        elif logarithmic:
+            axes.set_yscale("symlog", linthresh=usual)
+        for each in reversed(curves):
+            _draw(axes, each)
+        _label(axes, logarithmic, max(each.steps[-1] for each in curves))
+        figure.savefig(text := io.StringIO(), format="svg", transparent=True)
+    svg = re.sub(r"^.*?</metadata>|\s+(?=\s)", "", text.getvalue(), flags=re.S)
+    opening = f'<svg viewBox="0 0 {WIDTH} {HEIGHT}" aria-hidden="true">'
+    # Its style sheet would apply to the whole page.
+    svg = opening + re.sub(r"<style.*?</style>", "", svg)
+    return Chart(title, Markup(svg), curves, logarithmic, [_points(axes, c) for c in curves])
 
 
-def spark(steps: Sequence[int], values: np.ndarray, low: float, high: float) -> list[str]:
-    """SVG points for a chart with no axes: rows of percentiles give nested bands, then a median."""
-    if len(steps) == 1:
-        steps, values = [0, 1], values.repeat(2, 1)
-    x = np.interp(steps, (steps[0], steps[-1]), (0, SPARK_WIDTH))
-    y = np.interp(values, (low, high if high > low else low + 1), (SPARK_HEIGHT - 2, 2))
-    middle = len(y) // 2
-    return [*(_band(x, y[i], y[-1 - i], 0) for i in range(middle)), _points(x, y[middle], 0)]
+def _draw(axes: Any, curve: Curve) -> None:
+    colour, dashes, marker, _ = curve.style
+    steps, means, faint = curve.steps, curve.means, curve.style == FAINT
+    if len(curve.values) > 1 and not faint:
+        low, high = np.nanmin(curve.values, 0), np.nanmax(curve.values, 0)
+        axes.fill_between(steps, low, high, color=colour, alpha=0.15, linewidth=0)
+    marker = marker or ("." if len(steps) == 1 else "")
+    every = max(1, len(steps) // 6)
+    axes.plot(steps, means, color=colour, dashes=dashes, marker=marker, ms=5, markevery=every)
+    if curve.best_steps and not faint:
+        heights = np.interp(curve.best_steps, steps, means)
+        axes.plot(curve.best_steps, heights, "o", ms=13, mfc="none", mec=colour, clip_on=False)
 
 
-class _Curves(leather.Shape):
-    """Leather's own lines have no bands, and write 28 digits to a coordinate."""
-
-    def __init__(self, curves: Sequence[Curve]) -> None:
-        self.curves = curves
-
-    def validate_series(self, series: leather.Series) -> None:
-        """The series only spans the axes."""
-
-    def to_svg(
-        self, width: float, height: float, x_scale: Any, y_scale: Any, *_: Any
-    ) -> ET.Element:
-        group = ET.Element("g")
-        x_ends, y_ends = (np.array(s.ticks(), float)[[0, -1]] for s in (x_scale, y_scale))
-        for each in reversed(self.curves):
-            x = np.interp(each.steps, x_ends, (0, width))
-            low, mean, high = (
-                np.interp(reduce(each.values, axis=0), y_ends, (height, 0))
-                for reduce in (np.nanmin, np.nanmean, np.nanmax)
-            )
-            node = ET.SubElement(group, "g", {"class": "curve", "color": each.colour})
-            ET.SubElement(node, "title").text = each.name
-            if len(each.values) > 1 and each.colour != FAINT:
-                ET.SubElement(node, "polygon", points=_band(x, low, high, 1))
-            ET.SubElement(node, "polyline", points=_points(x, mean, 1))
-            if len(x) <= (1 if each.colour == FAINT else MOST_DOTS):
-                for left, top in zip(x, mean, strict=True):
-                    ET.SubElement(node, "circle", cx=f"{left:.1f}", cy=f"{top:.1f}", r="2.5")
-        return group
+def _label(axes: Any, logarithmic: bool, last_step: float) -> None:
+    axes.set_xlim(0, 1.03 * last_step)
+    axes.locator_params("x", nbins=4, integer=True)
+    axes.xaxis.set_major_formatter("{x:,.0f}")
+    axes.yaxis.set_major_formatter("{x:.4g}")
+    axes.set_xlabel("step")
+    if logarithmic:
+        axes.yaxis.get_major_locator().set_params(numticks=7)
+    else:
+        axes.locator_params("y", nbins=5)
+    axes.tick_params(length=0)
+    axes.grid(color="#8884")
+    axes.spines[:].set_visible(False)
 
 
-def _points(x: np.ndarray, y: np.ndarray, digits: int) -> str:
-    return " ".join(f"{a:.{digits}f},{b:.{digits}f}" for a, b in zip(x, y, strict=True))
-
-
-def _band(x: np.ndarray, low: np.ndarray, high: np.ndarray, digits: int) -> str:
-    return f"{_points(x, low, digits)} {_points(x[::-1], high[::-1], digits)}"
-
-
-def _tick(value: Decimal, index: int, count: int) -> str:
-    return f"{float(value) / 1000:g}k" if 10_000 <= value < 10**6 else f"{float(value):g}"
+def _points(axes: Any, curve: Curve) -> dict[str, Any]:
+    places = axes.transData.transform(np.c_[curve.steps, curve.means]).tolist()
+    points = [
+        [int(step), float(f"{value:.4g}"), round(x, 1), round(HEIGHT - y, 1)]
+        for step, value, (x, y) in zip(curve.steps, curve.means, places, strict=True)
+    ]
+    return {"name": curve.name, "points": points, "best": curve.best_steps}

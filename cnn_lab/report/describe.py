@@ -1,5 +1,6 @@
 """A run on the console: its data, its network and its outcome."""
 
+import json
 from collections.abc import Iterator
 
 from cnn_lab.data.dataset import Dataset
@@ -61,15 +62,15 @@ def answered_sentence(result: Result) -> str | None:
 def audit_lines(run: RunFolder, settings: Settings) -> Iterator[str]:
     if (outcome := run.result.cross_validation) and outcome.suspects:
         found = ", ".join(f"{count:,} {problem}" for problem, count in outcome.suspects.items())
-        yield f"Audit: {found}. Fill in the corrections in {shown(run.audit_file)}, and then:"
-        yield f"  {corrected_command(run, settings)}"
+        yield f"Audit: {found}. Go through them on the page, or fill in audit.csv and then:"
+        word = corrections_word(settings, shown(run.audit_file))
+        yield f"  {run.command('repeat', settings, word)}"
 
 
-def corrected_command(run: RunFolder, settings: Settings) -> str:
-    """It keeps the corrections that this run already had."""
-    tables = [shown(table) for table in (*settings.data.correction_tables, run.audit_file)]
-    value = tables[0] if len(tables) == 1 else f"[{','.join(tables)}]"
-    return run.command("repeat", settings, f"data.corrections={value}")
+def corrections_word(settings: Settings, table: str) -> str:
+    """The override that adds `table` to the corrections that a run already had."""
+    tables = [*map(str, settings.data.correction_tables), table]
+    return f"data.corrections={json.dumps(tables, ensure_ascii=False) if tables[1:] else table}"
 
 
 def data_line(settings: Settings, dataset: Dataset) -> str:

@@ -38,6 +38,8 @@ class Row:
     swept: dict[str, Any]
     members: list[Member]
     rank: int | None = None
+    contest: int | None = None
+    """Rows with the same number were scored on the same images, by the same metric."""
 
     @property
     def results(self) -> list[Result]:
@@ -67,16 +69,15 @@ class Row:
     def baseline(self) -> float | None:
         return statistics.mean(baselines) if (baselines := self._each("baseline")) else None
 
-    @property
-    def repeat_command(self) -> str:
+    def repeat_command(self, anywhere: bool = False) -> str:
         """After cross-validation, it trains on the images of all the folds."""
         run, settings = self.members[0].run, self.members[0].settings
-        words = [run.command("repeat", settings)]
+        words = []
         if settings and settings.data.folds:
             words += ["data.folds=null", "data.fold=0", "data.val_fraction=0"]
             words += ["data.train_on_val=true"] if settings.data.type in ("folder", "csv") else []
             words += ["trainer.patience=null"] if settings.trainer.patience else []
-        return " ".join(words)
+        return run.command("repeat", settings, *words, anywhere=anywhere)
 
     def _each(self, key: str | None) -> list[float]:
         values = (scores.get(key or "") for scores in self.validations.values())
@@ -117,8 +118,13 @@ class Row:
 class Leaderboard:
     keys: list[str]
     rows: list[Row]
-    notes: list[str]
-    """Whether each leader's margin is real, and what could not be ranked."""
+    leads: dict[int, str]
+    """By contest, whether its leader is really ahead."""
+    caveats: list[str]
+
+    @property
+    def notes(self) -> list[str]:
+        return [*self.leads.values(), *self.caveats]
 
     def cells(self) -> tuple[list[str], list[list[Any]]]:
         """The header and the rows; None stands for an empty cell."""
@@ -187,15 +193,15 @@ def rank(jobs: Sequence[tuple[RunFolder, dict[str, Any]]], one_sweep: bool = Tru
             # Runs of different days may have drawn other images with the same settings.
             images = None if one_sweep else _validated_on(row)
             contests[settings.data.selection, row.metric, images].append(row)
-    notes = []
-    for contest in contests.values():
-        # A setting that fails on some seeds must not win on the strength of the others.
-        contest.sort(key=lambda row: (row.lost_a_run, -(row.mean or 0)))
-        if len(contest) > 1 or len(contests) == 1:
-            for place, row in enumerate(contest, 1):
-                row.rank = place
+    notes, leads = [], {}
+    for number, contest in enumerate(contests.values()):
+        contest.sort(key=_order)
+        places: dict[object, int] = {}
+        for place, row in enumerate(contest, 1):
+            row.contest, shared = number, places.setdefault(_order(row), place)
+            row.rank = shared if len(contest) > 1 or len(contests) == 1 else None
         if len(contest) > 1:
-            notes.append(_margin(*contest[:2]))
+            leads[number] = _margin(*contest[:2])
     if len(contests) > 1:
         notes.append(
             "Settings scored on different validation images, or by different metrics, are not "
@@ -207,9 +213,13 @@ def rank(jobs: Sequence[tuple[RunFolder, dict[str, Any]]], one_sweep: bool = Tru
     if any(row.status == "finished" for row in unscored):
         notes.append("Settings with no validation data are not ranked.")
     ordered = [row for contest in contests.values() for row in contest] + unscored
-    return Leaderboard(
-        list(dict.fromkeys(k for row in rows.values() for k in row.swept)), ordered, notes
-    )
+    keys = list(dict.fromkeys(key for row in rows.values() for key in row.swept))
+    return Leaderboard(keys, ordered, leads, notes)
+
+
+def _order(row: Row) -> tuple[bool, float]:
+    """A setting that fails on some seeds must not win on the strength of the others."""
+    return row.lost_a_run, -round(row.mean or 0, 6)
 
 
 def _validated_on(row: Row) -> frozenset[str]:
@@ -224,6 +234,8 @@ def _margin(first: Row, second: Row) -> str:
         return (
             "The runner-up scores higher, but ranks lower because some of its runs did not finish."
         )
+    if first.rank == second.rank:
+        return "The leaders have the same score."
     counts = [len(first.scores), len(second.scores)]
     lead = f"The leader's margin is {margin:.2f} points"
     if (freedom := sum(counts) - 2) == 0:

@@ -19,7 +19,7 @@ from cnn_lab.runs.result import Finding, Scores
 from cnn_lab.runs.split import SplitName
 from cnn_lab.settings import Settings
 from cnn_lab.settings.overrides import data_words
-from cnn_lab.system.text import command, shown, some
+from cnn_lab.system.text import command, some
 
 RARE = 8  # times fewer training images than the largest class
 ENOUGH_TO_MISS = 20  # validation images of a class that is not rare
@@ -54,6 +54,9 @@ class Outcome:
     def new_run(self, experiment: str, *words: str) -> dict[str, Any]:
         """A finding's `fix` and `command`, for another experiment on the same data."""
         words = (f"experiment={experiment}", *data_words(self.settings.data), *words)
+        if self.settings.data.type == "arrays":
+            call = f"cnn_lab.train({', '.join(map(repr, words))}, data=data)"
+            return {"fix": command(*words), "command": call}
         return {"fix": command(*words), "command": command("cnn-lab", *words)}
 
 
@@ -221,7 +224,7 @@ def _stronger(outcome: Outcome) -> dict[str, Any]:
     backbone, settings = outcome.evidence.backbone, outcome.settings
     if not (backbone and outcome.model.folds):
         return outcome.new_run("photos")
-    words = [f"model.init_from={shown(outcome.run.path)}"]
+    words = [f"model.init_from={outcome.run.path}"]
     words += [f"model.blocks.backbone.model={backbone.settings.model}"]
     words += [f"model.image_size={settings.model.size.typed}"]
     words += [] if settings.loss.picks_one_class else ["loss=sigmoid"]

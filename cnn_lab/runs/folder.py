@@ -54,13 +54,19 @@ class RunFolder:
             'style="width:100%;height:44em;border:0"></iframe>'
         )
 
-    def command(self, verb: str, settings: Settings | None = None, *overrides: str) -> str:
-        """A command on this folder, with what its `settings` need: a flag, or Python's data."""
+    def command(
+        self, verb: str, settings: Settings | None = None, *overrides: str, anywhere: bool = False
+    ) -> str:
+        """A command on this folder, with what its `settings` need: a flag, or Python's data.
+
+        With `anywhere`, it does not depend on the working folder.
+        """
+        path = str(self.path) if anywhere else shown(self.path)
         trusting = bool(settings and imported_code(settings))
         if settings and settings.data.type == "arrays":
-            words = ", ".join(map(repr, [shown(self.path), *overrides]))
+            words = ", ".join(map(repr, [path, *overrides]))
             return f"cnn_lab.{verb}({words}, data=data{', trust_code=True' * trusting})"
-        return command("cnn-lab", verb, self.path, *["--trust-code"] * trusting, *overrides)
+        return command("cnn-lab", verb, path, *["--trust-code"] * trusting, *overrides)
 
     @property
     def started(self) -> bool:

@@ -119,6 +119,8 @@ class Result(BaseModel):
     range_given: bool = False
     """Whether the user set `data.range`. If not, a new run with these settings measures it anew."""
     skipped: list[Skipped] = Field(default_factory=list)
+    notes: list[str] = Field(default_factory=list)
+    """What the run said about its data when it began."""
     val: Scores | None = None
     test: Scores | None = None
     cached_blocks: int = 0

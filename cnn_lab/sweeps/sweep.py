@@ -170,7 +170,7 @@ def _finish(sweep: SweepFolder, launcher: Launcher, trust_code: bool) -> bool:
     except Exception as error:  # a page is never worth a sweep
         console.print(f"The report could not be drawn: {error!r}", style="yellow")
     if board.rows and board.rows[0].rank:
-        console.print(f"Train the best setting again with: {board.rows[0].repeat_command}")
+        console.print(f"Train the best setting again with: {board.rows[0].repeat_command()}")
     console.print(f"Sweep folder: {shown(sweep.path)} (leaderboard.csv, report.html)")
     statuses = [member.status for row in board.rows for member in row.members]
     if bad := sum(status not in ("finished", "pruned") for status in statuses):

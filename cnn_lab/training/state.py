@@ -81,6 +81,7 @@ class RunState:
             if earlier and earlier.classes
             else bool(plan.settings.data.range and not dataset.measured_range),
             skipped=(earlier and earlier.skipped) or dataset.skipped,
+            notes=(earlier and earlier.notes) or dataset.notes,
             cached_blocks=cached_blocks,
             cross_validation=earlier.cross_validation if earlier and checkpoint else None,
             environment=plan.environment,
