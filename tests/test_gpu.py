@@ -118,6 +118,20 @@ def test_a_taped_step_gives_the_weights_of_eager_steps(optimizer, replays):
     torch.testing.assert_close(taped.state_dict(), eager.state_dict(), rtol=0, atol=0)
 
 
+@pytest.mark.parametrize(
+    "words",
+    [
+        ["loss=custom", "loss.path=torch.nn.functional.cross_entropy"],
+        ["augment.path=torch.clone"],
+        ["model.blocks=[{type:module,path:torch.nn.Identity},{type:dense}]"],
+    ],
+    ids=["loss", "augmentation", "module"],
+)
+def test_a_users_own_code_is_never_recorded(words):
+    assert graphs.can_replay(cnn_lab.configure(*SMOKE))
+    assert not graphs.can_replay(cnn_lab.configure(*SMOKE, *words))
+
+
 def test_a_card_that_is_too_old_is_passed_over(monkeypatch, capsys):
     answers = {
         "is_available": True,
@@ -241,15 +255,17 @@ def test_no_step_waits_for_the_gpu(share, replayed, monkeypatch):
 
 @gpu
 @pytest.mark.parametrize(
-    "word",
+    "words",
     [
-        "trainer.accumulate_grad_batches=2",
-        "model.blocks=[{type:module,path:test_gpu.Moody},{type:dense}]",
+        ["trainer.accumulate_grad_batches=2"],
+        ["model.blocks=[{type:module,path:test_gpu.Moody},{type:dense}]"],
+        ["loss=custom", "loss.path=torch.nn.functional.cross_entropy"],
+        ["augment.path=torch.clone"],
     ],
-    ids=["accumulation", "own module"],
+    ids=["accumulation", "own module", "own loss", "own augmentation"],
 )
-def test_what_a_graph_was_not_written_for_runs_eagerly(word, replays):
-    assert train(*SMOKE, word).result.epochs == 3
+def test_what_a_graph_was_not_written_for_runs_eagerly(words, replays):
+    assert train(*SMOKE, *words).result.epochs == 3
     assert not replays
 
 
