@@ -6,13 +6,12 @@ import sys
 from pathlib import Path
 
 import pytest
-import torch
 import yaml
 
 from cnn_lab.fast.kernels import store
 from cnn_lab.system import hardware
 
-if torch.backends.cpu.get_cpu_capability() not in ("AVX2", "AVX512") or not hardware.openmp():
+if not hardware.runs_kernels():
     pytest.skip("the fast path is off on this machine", allow_module_level=True)
 
 MODELS = Path(__file__).parents[1] / "conf" / "model"
@@ -30,34 +29,39 @@ print("llvmlite" in sys.modules)
 """
 
 
-def uses_compiler(model, home):
+@pytest.fixture(autouse=True)
+def empty_store(tmp_path, monkeypatch):
+    for variable in ("CNN_LAB_HOME", "WIN_PD_OVERRIDE_LOCAL_APPDATA"):
+        monkeypatch.setenv(variable, str(tmp_path))
+    assert store.folder().is_relative_to(tmp_path)
+
+
+def uses_compiler(model):
     command = [sys.executable, "-c", STEP, (MODELS / f"{model}.yaml").read_text()]
-    environment = os.environ | {"CNN_LAB_HOME": str(home)}
-    return yaml.safe_load(subprocess.check_output(command, env=environment))
+    return yaml.safe_load(subprocess.check_output(command))
 
 
-def test_a_small_network_needs_no_compiler(tmp_path):
-    assert not uses_compiler("tiny", tmp_path)
+def test_a_small_network_needs_no_compiler():
+    assert not uses_compiler("tiny")
 
 
-def test_a_second_process_compiles_only_what_was_damaged(tmp_path):
-    assert uses_compiler("cifar10", tmp_path)
-    [folder] = tmp_path.glob("kernels-*")
+def test_a_second_process_compiles_only_what_was_damaged():
+    assert uses_compiler("cifar10")
+    folder = store.folder()
     damaged, *others = folder.iterdir()
     code, written = damaged.read_bytes(), [path.stat().st_mtime_ns for path in others]
     damaged.write_bytes(code[:100])
-    assert uses_compiler("cifar10", tmp_path)
+    assert uses_compiler("cifar10")
     assert damaged.read_bytes() == code
     assert written and written == [path.stat().st_mtime_ns for path in others]
     assert set(folder.iterdir()) == {damaged, *others}
 
 
 @pytest.fixture
-def stored(tmp_path, monkeypatch):
-    monkeypatch.setenv("CNN_LAB_HOME", str(tmp_path))
+def stored():
     store.write("first", b"code")
     assert store.read("first") == b"code"
-    [path] = tmp_path.glob("kernels-*/*")
+    [path] = store.folder().iterdir()
     return path
 
 
@@ -66,6 +70,7 @@ def test_a_kernel_under_another_name_is_not_loaded(stored):
     assert store.read("second") is None
 
 
+@pytest.mark.skipif(os.name != "posix", reason="Windows keeps kernels in the user's own profile")
 @pytest.mark.parametrize("flaw", ["writable", "foreign", "link", "pipe"])
 def test_only_the_users_own_file_is_loaded(stored, tmp_path, monkeypatch, flaw):
     if flaw == "writable":

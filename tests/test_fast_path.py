@@ -21,7 +21,7 @@ from cnn_lab.settings.size import Size
 from cnn_lab.system import hardware
 from cnn_lab.system.errors import UserError
 
-if torch.backends.cpu.get_cpu_capability() not in ("AVX2", "AVX512") or not hardware.openmp():
+if not hardware.runs_kernels():
     pytest.skip("the fast path is off on this machine", allow_module_level=True)
 
 from cnn_lab.fast import operations, passes
@@ -341,8 +341,8 @@ def test_kernels_run_where_nothing_can_be_cached(tmp_path, monkeypatch):
 
 
 def test_the_kernels_for_avx2(tmp_path):
-    if torch.backends.cpu.get_cpu_capability() == "AVX2":
-        pytest.skip("the other tests use them")
+    if hardware.vector_set() != "AVX512":
+        pytest.skip("this CPU has only one set of kernels")
     options = ["-q", "-k", "torch", "--basetemp", tmp_path / "inner"]
     command = [sys.executable, "-m", "pytest", __file__, *options]
     environment = os.environ | {"ATEN_CPU_CAPABILITY": "avx2", "FAST_PATH_SEEDS": "2"}

@@ -8,7 +8,7 @@ from cnn_lab.data.augment import draw
 from cnn_lab.settings.augment import AugmentSettings
 from cnn_lab.system import hardware
 
-if torch.backends.cpu.get_cpu_capability() not in ("AVX2", "AVX512") or not hardware.openmp():
+if not hardware.runs_kernels():
     pytest.skip("the fast path is off on this machine", allow_module_level=True)
 
 from cnn_lab.fast.kernels import (

@@ -39,8 +39,7 @@ def accelerate(
     plain = network if (start, stop) == (0, None) else partial(network, start=start, stop=stop)
     if not enabled:
         return Backend(plain)
-    vectors = torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
-    if not vectors or hardware.openmp() is None:
+    if not hardware.runs_kernels():
         return Backend(plain, adam=_adam)
     work = sum(block.multiplications for block in network.leaves(start, stop).values())
     forward = plain if work < MIN_MULTIPLICATIONS else _forward(network, start, stop)

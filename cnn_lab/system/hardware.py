@@ -61,11 +61,30 @@ def native_bf16() -> bool:
     return in_use and bool(torch.cpu.get_capabilities().get("avx512_bf16"))
 
 
-@functools.cache
-def openmp() -> Any:
-    """The C library behind torch's threads; None where it has no GOMP interface, as on Windows."""
+def vector_set() -> str | None:
+    """AVX512, AVX2 or NEON; None on a CPU that has none of them."""
     import torch
 
+    if torch.cpu.get_capabilities().get("neon"):
+        return "NEON"
+    in_use = torch.backends.cpu.get_cpu_capability()
+    return in_use if in_use in ("AVX2", "AVX512") else None
+
+
+def runs_kernels() -> bool:
+    """Whether this machine has the vectors and the threads that the fast path is written for."""
+    return bool(vector_set() and openmp())
+
+
+@functools.cache
+def openmp() -> Any:
+    """The C library behind torch's threads: Intel's on Windows, else one with GNU's interface."""
+    import torch
+
+    if os.name == "nt":
+        with contextlib.suppress(OSError):
+            return ctypes.CDLL("libiomp5md.dll")  # by this name, the copy that torch has loaded
+        return None
     library = ctypes.CDLL(torch._C.__file__)
     if not hasattr(library, "GOMP_parallel"):
         return None

@@ -16,7 +16,7 @@ from cnn_lab.settings import Settings
 from cnn_lab.settings.training import TrainerSettings
 from cnn_lab.system.devices import choose_device, has_bf16
 from cnn_lab.system.errors import UserError
-from cnn_lab.system.hardware import available_cores, cpu_name
+from cnn_lab.system.hardware import available_cores, cpu_name, usable_threads
 from cnn_lab.training import cluster
 from cnn_lab.training.loggers import LoggerFactory, logger_factory
 
@@ -60,7 +60,7 @@ def _environment(
     trainer: TrainerSettings, device: str, earlier: Environment | None, cores: int | None
 ) -> Environment:
     """A resumed run keeps its precision and, where the cores allow, its threads."""
-    most = max(1, (cores or available_cores()) // trainer.devices)
+    most = usable_threads((cores or available_cores()) // trainer.devices)
     precision: Literal["fp32", "bf16"]
     if trainer.precision != "auto":
         precision = trainer.precision

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from cnn_lab.fast.kernels import store, vectors
+from cnn_lab.fast.kernels.threads import PARAMETERS, run_on_threads
 from cnn_lab.fast.kernels.vectors import ELEMENTS, Array, Value, emit
 from cnn_lab.system import hardware
 from cnn_lab.system.errors import UserError
@@ -20,7 +21,7 @@ from cnn_lab.system.errors import UserError
 # The call is an array of integers: parts, scratch memory, a flag that the kernel sets if it
 # refuses the shapes, then two for each argument.
 _TEMPLATE = """
-define void @kernel(ptr noalias %call) nounwind "min-legal-vector-width"="512" {{
+define void @kernel({parameters}) nounwind "min-legal-vector-width"="512" {{
 entry:
   {0}
   %threads = load i64, ptr %call
@@ -86,7 +87,7 @@ def kernel(body: Callable[..., None]) -> Callable[..., None]:
         memory = torch.empty(threads * scratch_bytes, dtype=torch.uint8, device="cpu")
         call[1] = memory.data_ptr()
         slots = (ctypes.c_int64 * len(call))(*call)
-        hardware.openmp().GOMP_parallel(function, slots, threads, 0)
+        run_on_threads(function, slots, threads)
         if slots[2]:
             raise _refusal(body, arguments)
 
@@ -120,7 +121,8 @@ def _trace(body: Any, forms: list[Any], constants: dict[str, Any]) -> tuple[str,
 
     body(*(argument(3 + 2 * place, form) for place, form in enumerate(forms)), **constants)
     text = map("\n".join, (program.cells, program.lines, sorted(program.declarations)))
-    return _TEMPLATE.format(*text, scratch_bytes=program.scratch_bytes), program.scratch_bytes
+    source = _TEMPLATE.format(*text, parameters=PARAMETERS, scratch_bytes=program.scratch_bytes)
+    return source, program.scratch_bytes
 
 
 @functools.cache
@@ -129,13 +131,21 @@ def _backend() -> tuple[llvm.TargetMachine, llvm.ExecutionEngine, str]:
     llvm.initialize_native_asmprinter()
     for name in ("omp_get_thread_num", "omp_get_num_threads"):
         llvm.add_symbol(name, ctypes.cast(getattr(hardware.openmp(), name), ctypes.c_void_p).value)
-    cpu, features = llvm.get_host_cpu_name(), llvm.get_host_cpu_features()
-    if "avx512f" in features and not vectors.AVX512:  # follow ATEN_CPU_CAPABILITY
-        features.update({name: False for name in features if name.startswith("avx512")})
+    cpu, features = _processor()
     target = llvm.Target.from_triple(llvm.get_process_triple())
-    machine, owned = (target.create_target_machine(cpu, features.flatten(), jit=True) for _ in "12")
+    machine, owned = (target.create_target_machine(cpu, features, jit=True) for _ in "12")
     engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), owned)
-    return machine, engine, f"{target.triple} {cpu} {features.flatten()} {llvm.llvm_version_info}"
+    return machine, engine, f"{target.triple} {cpu} {features} {llvm.llvm_version_info}"
+
+
+def _processor() -> tuple[str, str]:
+    """LLVM's name for the CPU to compile for, and its features."""
+    if vectors.NEON:  # every ARM chip gets the code that the tests have read
+        return "generic", "+neon"
+    features = llvm.get_host_cpu_features()
+    if not vectors.AVX512:  # follow ATEN_CPU_CAPABILITY
+        features.update({name: False for name in features if name.startswith("avx512")})
+    return llvm.get_host_cpu_name(), features.flatten()
 
 
 @functools.cache

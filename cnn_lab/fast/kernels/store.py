@@ -4,6 +4,9 @@ import contextlib
 import hashlib
 import os
 from pathlib import Path
+from typing import BinaryIO
+
+import platformdirs
 
 from cnn_lab.system.storage import atomic_write, data_home
 
@@ -13,13 +16,9 @@ _OTHERS_MAY_WRITE = 0o022
 
 def read(name: str) -> bytes | None:
     """None if the file is absent, damaged, renamed, or may be another user's work."""
-    # A link could lead to any file of the user's, and opening a pipe would wait for ever.
-    flags = os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK
-    with contextlib.suppress(OSError), os.fdopen(os.open(_path(name), flags), "rb") as file:
-        status = os.fstat(file.fileno())
-        if status.st_uid == os.geteuid() and not status.st_mode & _OTHERS_MAY_WRITE:
-            checksum, code = file.read(32), file.read()
-            return code if code and checksum == _checksum(name, code) else None
+    with contextlib.suppress(OSError), _open_own(_path(name)) as file:
+        checksum, code = file.read(32), file.read()
+        return code if code and checksum == _checksum(name, code) else None
     return None
 
 
@@ -28,16 +27,34 @@ def write(name: str, code: bytes) -> None:
     with contextlib.suppress(OSError):  # without a cache, each run compiles
         path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
         with atomic_write(path) as file:
-            os.fchmod(file.fileno(), 0o600)
+            if os.name == "posix":
+                os.fchmod(file.fileno(), 0o600)
             file.write(_checksum(name, code) + code)
         if len(files := list(path.parent.iterdir())) > MAX_FILES:
             for oldest in sorted(files, key=lambda each: each.lstat().st_mtime_ns)[:-MAX_FILES]:
                 oldest.unlink()
 
 
+def folder() -> Path:
+    if os.name == "nt":  # where a file's owner is hard to ask for, only the user's profile is safe
+        return platformdirs.user_cache_path("cnn_lab", appauthor=False) / "kernels"
+    return data_home() / f"kernels-{os.geteuid()}"  # users who share a data home get one each
+
+
 def _path(name: str) -> Path:
-    # Users who share a data home get a folder each.
-    return data_home() / f"kernels-{os.geteuid()}" / f"{name}.o"
+    return folder() / f"{name}.o"
+
+
+def _open_own(path: Path) -> BinaryIO:
+    if os.name == "nt":
+        return path.open("rb")
+    # A link could lead to any file of the user's, and opening a pipe would wait for ever.
+    file = os.fdopen(os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK), "rb")
+    status = os.fstat(file.fileno())
+    if status.st_uid != os.geteuid() or status.st_mode & _OTHERS_MAY_WRITE:
+        file.close()
+        raise PermissionError(path)
+    return file
 
 
 def _checksum(name: str, code: bytes) -> bytes:
