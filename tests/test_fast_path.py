@@ -212,6 +212,12 @@ def test_a_large_dense_layer_equals_torchs(batch, units):
     assert_as_near_in_bf16(network, images)
 
 
+@pytest.mark.parametrize("radius", [5, 7, 8])
+def test_lrn_reaches_past_the_next_vector(radius):
+    lrn = {"type": "lrn", "radius": radius, "alpha": 0.3}
+    assert_same(*build([{"type": "conv", "channels": 19, "stride": 2}, lrn], 3, 2))
+
+
 MIXED = [
     {"type": "conv", "channels": 16},
     {"type": "max_pool", "kernel": 3, "stride": 2},

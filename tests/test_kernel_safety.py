@@ -1,5 +1,7 @@
 """A kernel stays inside its tensors, and refuses those that it was not written for."""
 
+import re
+
 import numpy as np
 import pytest
 import torch
@@ -14,6 +16,7 @@ if not hardware.runs_kernels():
 from cnn_lab.fast.kernels import (
     augment,
     batch_norm,
+    compiler,
     dense,
     direct,
     fourier,
@@ -122,3 +125,22 @@ def test_a_wrong_tensor_is_refused(calls, module, name):
 def test_a_value_has_no_truth_while_a_kernel_is_written():
     with pytest.raises(TypeError, match="where"):
         bool(vectors.THREAD)
+
+
+@pytest.mark.skipif(not vectors.NEON, reason="reads ARM's instructions")
+def test_the_products_stay_in_registers(monkeypatch):
+    sources, (machine, *_) = [], compiler._backend()
+    monkeypatch.setattr(compiler, "_load", lambda source, name: sources.append((name, source)))
+    monkeypatch.setattr(compiler, "run_on_threads", lambda *_: None)
+    x, filters = torch.ones(8, 12, 12, 32), torch.ones(32, 3, 3, 32)
+    geometry = pooling.Geometry(3, (12, 12), 1)
+    direct.DirectConv.apply(x, filters, None, geometry)
+    fourier.FourierConv.apply(next(fourier.tilings(geometry)), x, filters, None, geometry)
+    dense.Dense.apply(torch.ones(12, 512), torch.ones(64, 512))
+    for name in ("_forward", "_multiply", "_by_transposed"):
+        listing = machine.emit_assembly(compiler._optimised(dict(sources)[name], machine))
+        # Each straight run of instructions. The main loop has the most multiply-adds.
+        runs = re.split(r"^\.?LBB|^\tb\.", listing, flags=re.M)
+        loop = max(runs, key=lambda run: run.count("\tfml"))
+        assert len(re.findall(r"\tfml[as](\.4s|\tv\d+\.4s)", loop)) >= products.TILE, name
+        assert "[sp" not in loop and "[x29" not in loop, name

@@ -153,14 +153,14 @@ def _load(source: str, name: str) -> ctypes.c_void_p:
     machine, engine, identity = _backend()
     name = f"{name.strip('_')}_{hashlib.sha256((identity + source).encode()).hexdigest()[:24]}"
     if (code := store.read(name)) is None:
-        code = _compile(source.replace("@kernel", f"@{name}"), machine)
+        code = machine.emit_object(_optimised(source.replace("@kernel", f"@{name}"), machine))
         store.write(name, code)
     engine.add_object_file(llvm.ObjectFileRef.from_data(code))
     engine.finalize_object()
     return ctypes.c_void_p(engine.get_function_address(name))
 
 
-def _compile(source: str, machine: llvm.TargetMachine) -> bytes:
+def _optimised(source: str, machine: llvm.TargetMachine) -> llvm.ModuleRef:
     module = llvm.parse_assembly(source)
     module.triple, module.data_layout = machine.triple, str(machine.target_data)
     module.verify()
@@ -168,4 +168,4 @@ def _compile(source: str, machine: llvm.TargetMachine) -> bytes:
     options.loop_unrolling = options.loop_vectorization = options.loop_interleaving = False
     builder = llvm.create_pass_builder(machine, options)
     builder.getModulePassManager().run(module, builder)
-    return machine.emit_object(module)
+    return module

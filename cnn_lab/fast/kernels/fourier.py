@@ -255,7 +255,7 @@ def _multiply(
                 yield (a.spread(row, part, channel) for row, channel in places), values
 
     width = min(TILE_COLUMNS // 2, out.shape[2] // LANES)
-    height = TILE // (2 * width)
+    height = min(TILE // (2 * width), a.shape[2] if transpose else TILE)
     a_rows, b_rows, out_rows = (x.shape[0] // frequencies for x in (a, b, out))
     expect(a, a.shape[0], b.shape[1], a.shape[2])
     expect(out, out.shape[0], *b.shape[1:])

@@ -34,10 +34,12 @@ def _neighbourhood(values: list[Any], vectors: int, radius: int, zero: Any) -> l
     """For each channel, the sum over those within the radius. A pixel takes `vectors` values."""
 
     def shifted(xs: list[Any], by: int) -> Iterator[Any]:
-        for i, x in enumerate(xs):
-            j = i + (1 if by > 0 else -1)
-            beside = xs[j] if j // vectors == i // vectors else zero
-            yield shuffle(x, beside, [(lane + by) % (2 * LANES) for lane in range(LANES)])
+        sign, passed = 1 if by > 0 else -1, (abs(by) - 1) // LANES  # whole vectors
+        lanes = [(lane + by - sign * passed * LANES) % (2 * LANES) for lane in range(LANES)]
+        for i in range(len(xs)):
+            sources = (i + sign * away for away in (passed, passed + 1))
+            near, far = (xs[j] if j // vectors == i // vectors else zero for j in sources)
+            yield shuffle(near, far, lanes)
 
     def one_side(reach: int, sign: int) -> list[Any]:
         if reach % 2:

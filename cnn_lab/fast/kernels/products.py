@@ -13,6 +13,7 @@ from cnn_lab.fast.kernels.vectors import (
     AVX512,
     BF16,
     LANES,
+    NEON,
     Array,
     Cell,
     Value,
@@ -24,8 +25,8 @@ from cnn_lab.fast.kernels.vectors import (
     shuffle,
 )
 
-TILE = 27 if AVX512 else 12  # the registers that hold sums
-TILE_COLUMNS = 4 if AVX512 else 2
+TILE = 27 if AVX512 else 24 if NEON else 12  # the registers that hold sums
+TILE_COLUMNS = 4 if AVX512 or NEON else 2
 
 
 def paired(dtype: torch.dtype) -> bool:

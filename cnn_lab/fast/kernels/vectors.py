@@ -16,7 +16,7 @@ from cnn_lab.system import hardware
 
 AVX512, NEON = (hardware.vector_set() == name for name in ("AVX512", "NEON"))
 BF16 = hardware.native_bf16()
-LANES = 16 if AVX512 else 8  # NEON's 32 registers hold 16 vectors, as AVX2's do
+LANES = 16 if AVX512 else 4 if NEON else 8
 ELEMENTS = {torch.float32: "float", torch.bfloat16: "i16", torch.int32: "i32", torch.uint8: "i8"}
 
 
