@@ -21,7 +21,7 @@ from cnn_lab.settings.size import Size
 from cnn_lab.system import hardware
 from cnn_lab.system.errors import UserError
 
-if torch.backends.cpu.get_cpu_capability() not in ("AVX2", "AVX512") or not hardware.openmp():
+if not hardware.runs_kernels():
     pytest.skip("the fast path is off on this machine", allow_module_level=True)
 
 from cnn_lab.fast import operations, passes
@@ -212,6 +212,12 @@ def test_a_large_dense_layer_equals_torchs(batch, units):
     assert_as_near_in_bf16(network, images)
 
 
+@pytest.mark.parametrize("radius", [5, 7, 8])
+def test_lrn_reaches_past_the_next_vector(radius):
+    lrn = {"type": "lrn", "radius": radius, "alpha": 0.3}
+    assert_same(*build([{"type": "conv", "channels": 19, "stride": 2}, lrn], 3, 2))
+
+
 MIXED = [
     {"type": "conv", "channels": 16},
     {"type": "max_pool", "kernel": 3, "stride": 2},
@@ -341,8 +347,8 @@ def test_kernels_run_where_nothing_can_be_cached(tmp_path, monkeypatch):
 
 
 def test_the_kernels_for_avx2(tmp_path):
-    if torch.backends.cpu.get_cpu_capability() == "AVX2":
-        pytest.skip("the other tests use them")
+    if hardware.vector_set() != "AVX512":
+        pytest.skip("this CPU has only one set of kernels")
     options = ["-q", "-k", "torch", "--basetemp", tmp_path / "inner"]
     command = [sys.executable, "-m", "pytest", __file__, *options]
     environment = os.environ | {"ATEN_CPU_CAPABILITY": "avx2", "FAST_PATH_SEEDS": "2"}
