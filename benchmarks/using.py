@@ -46,7 +46,9 @@ def check(run, new, others):
     print(f"  {len(right)} new photos: accuracy {right.mean():.1%}, {model.calibration}")
     print(f"  calibration error {calibration_error(chances, right):.1f}% (by chance {floor:.1f}%)")
     print(f"  unfamiliar {np.mean(marks == 'unfamiliar'):.1%}")
-    print(f"  answered {kept.mean():.1%}, of which right {right[kept].mean():.1%}")
+    print(
+        f"  answered {kept.mean():.1%}, of which right {right[kept].sum() / max(1, kept.sum()):.1%}"
+    )
     for other in others:
         marks = [each.doubt == "unfamiliar" for each in model.predict(other, doubt=True)]
         print(f"  {other}: {np.mean(marks):.1%} of {len(marks)} unfamiliar")

@@ -1,5 +1,7 @@
 import pytest
 
+pytest_plugins = ["reported"]
+
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "gpu: needs a CUDA device, and is skipped without one")

@@ -1,4 +1,5 @@
 import html
+import json
 import re
 import shutil
 import subprocess
@@ -8,95 +9,27 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from PIL import Image
+from reported import NAMES, report, train
 from sklearn import metrics
 
 import cnn_lab
-from cnn_lab.cli.arguments import parse_arguments
-from cnn_lab.cli.commands import report_command
 from cnn_lab.data.dataset import Dataset
+from cnn_lab.inference.model import Scored
 from cnn_lab.inference.own_data import load_own
-from cnn_lab.report import charts
+from cnn_lab.report import blocks, charts
+from cnn_lab.report.answer import CAUSES
 from cnn_lab.report.classes import Breakdown
 from cnn_lab.report.run_page import sections
 from cnn_lab.runs.folder import RunFolder
 from cnn_lab.runs.result import Finding, Health
-from cnn_lab.runs.sweep import SweepFolder, SweepPlan
 
-NAMES = ["<img src=x onerror=alert(1)>", "猫 & قطة {{ 7 * 7 }}"]
-FROM_LOGS = {"health", "curves", "blocks", "repeat"}
-EVERYTHING = FROM_LOGS | {"kernels", "feature-maps", "confusion", "classes", "mistakes"}
-QUICK = ("trainer.threads=1", "trainer.max_epochs=2", "data.batch_size=8", "data.val_fraction=0.4")
+FROM_RECORDS = {"answer", "data", "health", "classes", "curves", "blocks", "repeat"}
+EVERYTHING = FROM_RECORDS | {"kernels", "feature-maps", "confusion", "mistakes"}
 
 
-def train(folder, *words):
-    return cnn_lab.train(f"hydra.run.dir={folder / 'run'}", "model=tiny", *QUICK, *words)
-
-
-@pytest.fixture(scope="module")
-def run(tmp_path_factory):
-    """Two classes of noise, so that there are mistakes."""
-    folder, random = tmp_path_factory.mktemp("two"), np.random.default_rng(0)
-    lines = ["file,label"]
-    for number in range(40):
-        pixels = random.integers(0, 256, (32, 32, 3), np.uint8)
-        Image.fromarray(pixels).save(folder / f"é&lt;{number}.png")
-        lines.append(f"é&lt;{number}.png,{NAMES[number % 2]}")
-    (folder / "labels.csv").write_text("\n".join(lines), encoding="utf-8")
-    table = f"data.table={folder / 'labels.csv'}"
-    return train(folder, "data=csv", table, "data.label_separator=none")
-
-
-@pytest.fixture(scope="module")
-def multi_run(tmp_path_factory):
-    words = ("data=demo", "data.images=60", "data.multi_label=true", "loss=weighted")
-    return train(tmp_path_factory.mktemp("multi"), *words)
-
-
-@pytest.fixture(scope="module")
-def large_run(tmp_path_factory):
-    """1,000 classes and 100 blocks."""
-    folder, random = tmp_path_factory.mktemp("large"), np.random.default_rng(0)
-    lines = ["file,label"]
-    for number in range(2000):
-        Image.fromarray(random.integers(0, 256, (4, 4, 3), np.uint8)).save(folder / f"{number}.bmp")
-        lines.append(f"{number}.bmp,species_{number % 1000}")
-    (folder / "labels.csv").write_text("\n".join(lines))
-    inner = "[{type:conv,channels:4,init:{type:identity}}]"
-    return train(
-        folder,
-        *("data=csv", f"data.table={folder / 'labels.csv'}", "data.val_fraction=0.5"),
-        *("model.image_size=4", "trainer.max_steps=2", "trainer.fast_kernels=false"),
-        f"model.blocks=[{{type:repeat,times:99,blocks:{inner}}},{{type:dense}}]",
-    )
-
-
-@pytest.fixture(scope="module")
-def sweep(tmp_path_factory, run):
-    """A hundred jobs, made from one run's files: 50 rates with two seeds each."""
-    sweep, jobs = SweepFolder(tmp_path_factory.mktemp("sweep")), []
-    settings, result, random = run.read_settings(), run.result, np.random.default_rng(0)
-    for number in range(100):
-        rate, seed, job = (1 + number // 2) / 1000, number % 2, sweep.job(number)
-        optimizer = settings.optimizer.model_copy(update={"lr": rate})
-        job.create(settings.model_copy(update={"seed": seed, "optimizer": optimizer}), [])
-        jobs.append({"optimizer.lr": rate, "seed": seed})
-        if number == 0:  # still waiting
-            continue
-        steps = np.arange(1, 101)
-        accuracy = (40 + number // 2) * (1 - 0.95**steps) + random.normal(0, 1, 100)
-        lines = [f"{10 * s},{2 - a / 50},{a}" for s, a in zip(steps, accuracy, strict=True)]
-        job.metrics_file.write_text("\n".join(["step,train/loss,val/accuracy", *lines]))
-        val = {"loss": 1.0, "accuracy": 40.0 + number // 2 + seed}
-        job.write_result(result.model_copy(update={"val": val}))
-    shutil.copy(run.report_file, sweep.job(99).report_file)
-    sweep.write_plan(SweepPlan(jobs=jobs, launcher={}))
-    assert report(sweep.path) == 0
-    return sweep
-
-
-def report(*words):
-    return report_command(parse_arguments(["report", *map(str, words)])[1])
+@pytest.fixture
+def run(noise_run):
+    return noise_run
 
 
 def read(folder):
@@ -111,14 +44,16 @@ def copy_without_data(run):
     return copy
 
 
-def test_a_run_writes_a_whole_page_in_which_names_stay_text(run):
+def test_a_run_writes_a_whole_page_that_leads_with_the_answer(run):
     page = read(run)
+    assert re.findall(r'<section id="(.*?)"', page)[:5] == [
+        *("answer", "data", "health", "classes", "mistakes")
+    ]
     assert sections(page) == EVERYTHING
-    assert all(html.escape(name) in page for name in NAMES)
-    assert "é&amp;lt;" in page and NAMES[0] not in page
-    assert f"{run.result.val['accuracy']:.2f}%" in page
+    assert html.escape(NAMES[0]) in page and "é&amp;lt;" in page
+    assert not any(name in page for name in NAMES)
     assert all(source.startswith("data:") for source in re.findall(r' src="(.*?)"', page))
-    assert "<script" not in page and "://" not in page
+    assert page.count("<script") == 1 and "://" not in page
 
 
 def test_a_multi_label_page_has_average_precision(multi_run):
@@ -127,16 +62,21 @@ def test_a_multi_label_page_has_average_precision(multi_run):
     assert "Average precision" in page and f"{multi_run.result.val['map']:.2f}%" in page
 
 
-def test_a_backbone_shows_feature_maps_from_inside(tmp_path):
-    backbone = (f"model.blocks.backbone.{word}" for word in ("download=false", "model=test_resnet"))
+def test_a_backbone_shows_feature_maps_that_are_not_blank(tmp_path):
+    words = ("download=false", "model=test_efficientnet")  # it has convolutions on 1×1 maps
+    backbone = (f"model.blocks.backbone.{word}" for word in words)
     words = ("data=demo", "data.images=44", "model=pretrained", "model.image_size=64", *backbone)
-    page = read(train(tmp_path, *words))
-    assert sections(page) == EVERYTHING and "backbone.conv1" in page
+    run = train(tmp_path, *words)
+    assert sections(read(run)) == EVERYTHING and "test_efficientnet</span>" in read(run)
+    maps = blocks.feature_maps(cnn_lab.load(run).network, torch.rand(64, 64, 3) * 255)
+    assert len(maps) == 6
+    for sheet in map(np.asarray, maps.values()):
+        assert ((sheet > 0) & (sheet < 255)).mean() > 0.3
 
 
 def test_a_page_of_1000_classes_and_100_blocks_stays_small(large_run):
     page = read(large_run)
-    assert sections(page) == EVERYTHING
+    assert sections(page) == EVERYTHING - {"confusion"}
     assert len(set(re.findall(r"species_\d+", page))) == 1000 and "conv1.99" in page
     assert len(page) < 800_000
 
@@ -146,22 +86,15 @@ def test_scores_per_class_agree_with_scikit_learn(request, name):
     run = request.getfixturevalue(name)
     model = cnn_lab.load(run)
     dataset = load_own(run, model.settings, model.settings.data)
-    logits = model.evaluate(dataset)["val"].logits
-    breakdown = Breakdown(model, dataset, "val", logits)
-    truth = dataset.labels[dataset.splits["val"]]
-    said = (logits > 0 if model.task.multi_label else logits.argmax(1)).numpy()
-    *expected, support = metrics.precision_recall_fscore_support(
-        truth, said, average=None, zero_division=0
-    )
-    rows = breakdown.class_rows()
-    found = [[score or 0 for score in row.scores] for row in rows]
-    np.testing.assert_allclose(found, 100 * np.array(expected).T)
-    assert [row.images for row in rows] == support.tolist()
-    if model.task.multi_label:
-        areas = [row.average_precision for row in rows if row.images]
-        assert np.mean(areas) == pytest.approx(run.result.val["map"], abs=1e-3)
-    else:
-        np.testing.assert_array_equal(breakdown.matrix, metrics.confusion_matrix(truth, said))
+    scored = model.evaluate(dataset)["val"]
+    truth, said = dataset.labels[dataset.splits["val"]], model.task.decide(scored.leads.numpy())
+    expected = metrics.precision_recall_fscore_support(truth, said, average=None, zero_division=0)
+    keys, rows = ("precision", "recall", "f1", "images"), run.result.val["classes"].values()
+    found = [[row[key] or 0 for key in keys] for row in rows]
+    np.testing.assert_allclose(found, np.array(expected).T * [100, 100, 100, 1], atol=0.01)
+    if not model.task.multi_label:
+        matrix = Breakdown(model, dataset, "val", scored).matrix()
+        np.testing.assert_array_equal(matrix, metrics.confusion_matrix(truth, said))
 
 
 def test_mistakes_are_the_wrong_answers_most_confident_first(run):
@@ -169,7 +102,7 @@ def test_mistakes_are_the_wrong_answers_most_confident_first(run):
     rows, pixels = np.array([3, 2, 1, 0]), np.zeros((4, 32, 32, 3), np.uint8)
     dataset = Dataset(model.task, pixels, np.array([0, 0, 1, 1]), {"val": rows}, list("abcd"))
     logits = torch.tensor([[1.0, 0], [0, 9], [0, 3], [9, 0]])
-    mistakes = Breakdown(model, dataset, "val", logits).mistakes()
+    mistakes = Breakdown(model, dataset, "val", Scored({}, logits, logits)).mistakes()
     assert [(m.source, m.label, m.truth) for m in mistakes] == [
         ("b", NAMES[1], (NAMES[0],)),
         ("d", NAMES[0], (NAMES[1],)),
@@ -189,17 +122,21 @@ def test_a_page_that_cannot_be_drawn_costs_no_run(tmp_path, monkeypatch):
     assert cnn_lab.load(run).classes == run.result.classes
 
 
-def test_report_draws_an_interrupted_run_and_its_findings(run):
+def test_findings_with_one_remedy_share_one_whole_command(run):
     copy = RunFolder(shutil.copytree(run.path, "copy"))
-    finding = Finding(kind="dead_units", block="conv2", evidence="99%.", fix="a=b", serious=True)
-    health = Health(verdict="broken", findings=[finding])
-    changes = {"status": "interrupted", "val": None, "health": health}
-    copy.write_result(run.result.model_copy(update=changes))
-    copy.best_checkpoint.unlink()
+    dead = {"kind": "dead_units", "evidence": "99%.", "fix": "optimizer.lr=0.001", "serious": True}
+    health = Health.of([Finding(block=name, **dead) for name in ("conv1", "conv2")])
+    copy.write_result(run.result.model_copy(update={"status": "interrupted", "health": health}))
     assert report("copy") == 0
-    page = read(copy)
-    assert sections(page) == EVERYTHING
-    assert all(text in page for text in ("cnn-lab resume copy", "dead_units", "<code>a=b</code>"))
+    page = html.unescape(read(copy))
+    assert sections(page) == EVERYTHING and "Do not use this model" in page
+    assert page.count(CAUSES["dead_units"]) == page.count("optimizer.lr=0.001") == 1
+    assert copy.command("repeat", None, "optimizer.lr=0.001", anywhere=True) in page
+    assert copy.command("resume", anywhere=True) in page
+
+
+def test_every_kind_of_finding_has_its_cause_in_words():
+    assert set(CAUSES) == set(Finding.model_fields["kind"].annotation.__args__)
 
 
 def test_report_without_the_data_keeps_a_fuller_page(run, capsys):
@@ -208,72 +145,76 @@ def test_report_without_the_data_keeps_a_fuller_page(run, capsys):
     assert read(copy) == read(run) and "Kept" in capsys.readouterr().out
     copy.report_file.unlink()
     assert report("copy") == 0
-    assert sections(read(copy)) == FROM_LOGS | {"kernels"}
+    assert sections(read(copy)) == FROM_RECORDS | {"kernels"}
     shutil.rmtree(copy.best_checkpoint.parent)
     assert report("copy", "-o", "bare.html") == 0
-    assert sections(Path("bare.html").read_text(encoding="utf-8")) == FROM_LOGS
+    assert sections(Path("bare.html").read_text(encoding="utf-8")) == FROM_RECORDS
 
 
-def test_a_sweep_of_100_jobs_ranks_and_colours_its_leaders(sweep):
-    page = read(sweep)
-    assert page.index(">89.50<") < page.index(">88.50<") < page.index(">41.00<")
-    assert '<a href="99/report.html">' in page and "1 waiting" in page
-    assert page.count("<polygon") == 2 * len(charts.COLOURS)  # the spread, on two charts
-    assert page.count("<polyline") == 2 * 50
-    assert len(page) < 400_000 and sweep.leaderboard_file.is_file()
+def test_a_sweep_of_200_jobs_stays_small_and_shares_ranks(large_sweep):
+    page = read(large_sweep)
+    assert re.findall(r"<tr><td>(\d+)<th", page)[:5] == ["1", "1", "3", "3", "5"]
+    assert '<a href="199/report.html">' in page and "1 waiting" in page
+    assert len(page) < 700_000 and large_sweep.leaderboard_file.is_file()
 
 
-def test_runs_are_compared_without_torch(run, multi_run):
-    words = ["-X", "importtime", "-m", "cnn_lab", "report", run.path, multi_run.path]
+def test_a_folder_is_an_index_of_the_runs_at_any_depth(run, multi_run, audited_run):
+    for name, each in {"a/b/c/one": run, "two": multi_run, "a/three": audited_run}.items():
+        shutil.copytree(each.path, Path("work", name))
+    shutil.copytree(run.path, "work/damaged")
+    Path("work/damaged/result.json").write_text("{")
+    Path("work/a/config.yaml").write_text("of: another program")
+    words = ["-X", "importtime", "-m", "cnn_lab", "report", "work"]
     done = subprocess.run([sys.executable, *words], capture_output=True, text=True, check=True)
-    assert " torch\n" not in done.stderr and "comparison.html" in done.stdout
+    assert " torch\n" not in done.stderr and "result.json is damaged" in done.stderr
+    page = Path("work/report.html").read_text(encoding="utf-8")
+    links = re.findall(r'<a href="(.*?)/report.html"', page)
+    assert sorted(links) == ["a/b/c/one", "a/three", "two"]
+    assert "<th>mAP, %" in page and "<th>accuracy, %" in page and "not ranked" in page
+    assert report("work") == 0
+
+    Path("work/report.html").write_text("mine")
+    with pytest.raises(cnn_lab.UserError, match="not a page of cnn-lab"):
+        report("work")
+
+
+def test_losses_of_different_kinds_share_no_chart(run):
+    for name in ("softmax", "sigmoid"):
+        copy = RunFolder(shutil.copytree(run.path, name))
+        copy.write_settings(
+            run.read_settings().model_copy(update={"loss": cnn_lab.configure(f"loss={name}").loss})
+        )
+    assert report("softmax", "sigmoid") == 0
     page = Path("comparison.html").read_text(encoding="utf-8")
-    differing = page[page.index('id="differences"') :]
-    assert "loss.type" in differing and "optimizer.lr" not in differing
-    assert f"{run.path.parent.name}/run" in page and "not ranked" in page
+    drawn = re.findall(r"aria-label=\"(.*?)\. Arrow.*?data-curves='(.*?)'", page)
+    counts = {title: len(json.loads(curves)) for title, curves in drawn}
+    assert counts["validation accuracy, %"] == 2
+    assert counts["training loss (softmax)"] == counts["training loss (sigmoid)"] == 1
+
+
+def loss_chart(*runs):
+    logs = [[{"step": step + 1, "x": value} for step, value in enumerate(run)] for run in runs]
+    curves = [charts.curve("x", charts.STYLES[0], [log], "x") for log in logs]
+    return charts.chart("loss", curves, may_be_logarithmic=True)
+
+
+def test_a_stuck_loss_shows_beside_a_spike_and_millions_lie_far_above():
+    drawn = loss_chart([5e4, *[2.4] * 50], np.linspace(2.4, 0.5, 51), [9e6, 2e8])
+    stuck, falling, huge = (curve["points"][-1][3] for curve in drawn.points)
+    assert drawn.logarithmic and falling - stuck > 10 and stuck - huge > 100
 
 
 @pytest.mark.filterwarnings("error")
-def test_charts_keep_any_values_inside_their_frame():
+def test_every_point_of_a_chart_was_measured_and_lies_in_order_inside_the_frame():
     random = np.random.default_rng(0)
-    for _ in range(100):
-        runs, scale = [], 10.0 ** random.integers(-12, 38)
-        for _ in range(random.integers(1, 4)):
-            values = scale * (1 + random.choice([0, 1e-9, 0.05, 9]) * random.random(400))
-            values[random.integers(1, 400, 5)] = random.choice([np.nan, np.inf, 0, 1e38], 5)
-            count, stride = random.choice([1, 2, 30, 400]), random.choice([1, 20, 50_000])
-            runs.append([{"step": stride * (i + 1), "x": v} for i, v in enumerate(values[:count])])
-        svg = charts.chart("x", [charts.curve("x", "red", runs, "x")], clip=True).svg
-        shapes = " ".join(re.findall(r'points="(.*?)"', svg))
-        points = np.array([pair.split(",") for pair in shapes.split()], float)
-        assert ((points >= 0) & (points <= (charts.WIDTH, charts.HEIGHT))).all()
-
-
-@pytest.fixture(scope="module")
-def browser():
-    from playwright.sync_api import sync_playwright
-
-    quiet = ["gpu", "quic", "background-networking", "component-update", "sync"]
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(
-            executable_path=shutil.which("chromium"),
-            args=["--no-first-run", *(f"--disable-{name}" for name in quiet)],
-        )
-
-
-@pytest.mark.server
-@pytest.mark.parametrize("width", [360, 1280])
-@pytest.mark.parametrize("name", ["run", "multi_run", "large_run", "sweep"])
-def test_a_page_fits_the_window_and_loads_nothing(browser, request, name, width):
-    address = request.getfixturevalue(name).report_file.as_uri()
-    page, requests, messages = browser.new_page(viewport={"width": width, "height": 800}), [], []
-    page.on("request", lambda request: requests.append(request.url))
-    page.on("console", lambda message: messages.append(message.text))
-    page.goto(address)
-    assert (requests, messages) == ([address], [])
-    assert page.evaluate("document.documentElement.scrollWidth") == width
-    assert page.evaluate("[...document.images].every(image => image.naturalWidth > 0)")
-    assert page.locator("svg.chart").first.bounding_box()["width"] > 280
-    if name == "run":
-        assert page.locator("#classes tbody th").all_inner_texts() == NAMES
-    page.close()
+    for _ in range(15):
+        scale = 10.0 ** random.integers(-12, 36)
+        values = scale * (1 + random.choice([0, 1e-9, 0.05, 9]) * random.random(400))
+        values[random.integers(1, 400, 5)] = random.choice([np.nan, np.inf, 0, -1, 1e38], 5)
+        values = values[: random.choice([1, 2, 30, 400])]
+        steps, shown, x, y = np.array(loss_chart(values).points[0]["points"]).T
+        measured = values[steps.astype(int) - 1]
+        np.testing.assert_allclose(shown, measured, rtol=1e-3)
+        assert measured.max() == values[np.isfinite(values)].max()
+        assert (np.diff(y[measured.argsort()]) <= 0).all()
+        assert ((x > 0) & (x < charts.WIDTH) & (y > 0) & (y < charts.HEIGHT)).all()

@@ -1,5 +1,6 @@
 """A score comes with its margin and baseline, and the findings that read data and predictions."""
 
+import re
 import shlex
 from pathlib import Path
 
@@ -83,7 +84,7 @@ def test_a_perfect_score_on_few_images_has_a_margin_everywhere():
     assert "more than the scores' own margins explain" in printed
     assert float(table("sweep/leaderboard.csv")[0]["val_margin"]) == pytest.approx(7.8, abs=0.1)
     for page in ("sweep/report.html", "sweep/0/report.html"):
-        assert "100.00% ± 7.8" in Path(page).read_text("utf-8")
+        assert re.search(r"100.00%?</b> ± 7.8", Path(page).read_text("utf-8"))
 
 
 def test_after_cross_validation_the_best_setting_trains_on_all_images():
