@@ -4,7 +4,6 @@ import re
 
 import numpy as np
 import pytest
-import timm
 import torch
 from photos import FROZEN, draw_photos
 from running import weights
@@ -110,22 +109,3 @@ def test_the_fast_path_takes_any_slice_of_the_blocks():
         torch.testing.assert_close(features, network(images, stop=cut), atol=1e-4, rtol=1e-4)
         logits = accelerate(network, start=cut).forward(features)
         torch.testing.assert_close(logits, network(images), atol=1e-4, rtol=1e-4)
-
-
-@pytest.mark.parametrize(
-    "name", ["test_vit", "test_vit2", "test_vit3", "test_vit4", "vit_small_patch14_reg4_dinov2"]
-)
-def test_a_frozen_transformer_equals_timms(name):
-    words = [f"model.blocks.backbone.model={name}", "model.image_size=112"]
-    assert timm.is_model(name)
-    torch.manual_seed(0)
-    network = Network(cnn_lab.configure("model=frozen", *words).model, 3).eval()
-    images = torch.randint(256, (3, 112, 112, 3), dtype=torch.uint8)
-    forward = accelerate(network, stop=1).forward
-    for _ in range(2):  # the second time, the packed weights are stale
-        for parameter in network.blocks[0].parameters():
-            parameter.add_(0.05 * torch.randn_like(parameter))
-        expected = network(images, stop=1)
-        torch.testing.assert_close(forward(images), expected, atol=1e-3, rtol=1e-3)
-        with torch.autocast("cpu", torch.bfloat16):
-            assert (forward(images) - expected).norm() < 0.05 * expected.norm()

@@ -28,12 +28,17 @@ class Backend:
 
 
 def accelerate(
-    network: Network, enabled: bool = True, start: int = 0, stop: int | None = None
+    network: Network,
+    enabled: bool = True,
+    start: int = 0,
+    stop: int | None = None,
+    quantise: bool = False,
 ) -> Backend:
     """The fastest way to run `network` on this machine, or with `enabled` false, the plain way.
 
     It shares the network's parameters. A call that it was not written for runs the plain code.
-    `start` and `stop` limit it to a slice of the blocks.
+    `start` and `stop` limit it to a slice of the blocks. `quantise` lets a frozen transformer
+    compute in integers, as autocast does.
     """
     hardware.match_threads_to_openmp()  # training and scoring all pass here, fast or not
     plain = network if (start, stop) == (0, None) else partial(network, start=start, stop=stop)
@@ -43,7 +48,7 @@ def accelerate(
     if not vectors or hardware.openmp() is None:
         return Backend(plain, adam=_adam)
     work = sum(block.multiplications for block in network.leaves(start, stop).values())
-    forward = plain if work < MIN_MULTIPLICATIONS else _forward(network, start, stop)
+    forward = plain if work < MIN_MULTIPLICATIONS else _forward(network, start, stop, quantise)
     return Backend(forward, _augment, _adam)
 
 
@@ -59,10 +64,12 @@ def _augment(images: Tensor, labels: Tensor, draws: Draws, classes: int) -> tupl
     return kernels.augment(images, labels, draws, classes)
 
 
-def _forward(network: Network, start: int, stop: int | None) -> Callable[[Tensor], Tensor]:
+def _forward(
+    network: Network, start: int, stop: int | None, quantise: bool
+) -> Callable[[Tensor], Tensor]:
     from cnn_lab.fast.passes import rewrite  # imports the compiler
 
-    rewritten = rewrite(network, start, stop)
+    rewritten = rewrite(network, start, stop, quantise)
     modules = {module: dict(module._modules) for module in network.modules()}
     shape = network.part(start)[0].in_shape if start else network.image_size.shape
 

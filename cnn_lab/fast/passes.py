@@ -11,6 +11,7 @@ from cnn_lab.fast.kernels.functions import ACTIVATIONS as JOINABLE
 from cnn_lab.fast.kernels.lrn import Response
 from cnn_lab.fast.kernels.pooling import Window
 from cnn_lab.fast.operations import Operation
+from cnn_lab.fast.transformer import FrozenTransformer
 from cnn_lab.network import Network, chains, layers
 from cnn_lab.network.pretrained import Pretrained
 
@@ -20,11 +21,17 @@ MAX_LRN_CHANNELS = 512
 MAX_LRN_RADIUS = 8
 
 
-def rewrite(network: Network, start: int = 0, stop: int | None = None) -> Operation:
+def rewrite(
+    network: Network, start: int = 0, stop: int | None = None, quantise: bool = False
+) -> Operation:
     """It takes and gives what `network(x, start, stop)` does."""
     normalize = op.Normalize(network.normalize, isinstance(network.blocks[0], layers.Conv))
     first = op.to_channels_last if start else normalize
-    return op.Sequence([first, *_optimise(network.part(start, stop)), op.to_channels_first])
+    operations = [
+        replace(each, quantise=quantise) if isinstance(each, FrozenTransformer) else each
+        for each in _optimise(network.part(start, stop))
+    ]
+    return op.Sequence([first, *operations, op.to_channels_first])
 
 
 def _optimise(blocks: Iterable[nn.Module]) -> list[Operation]:
@@ -63,7 +70,7 @@ def _lower(blocks: Iterable[nn.Module]) -> Iterator[Operation]:
             case layers.Dropout():
                 yield op.Dropout(block)
             case Pretrained() if transformer.suits(block):
-                yield transformer.FrozenTransformer(block)
+                yield FrozenTransformer(block)
             case layers.Activation():
                 pass
             case _:  # these apply their activation themselves

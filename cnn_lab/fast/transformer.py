@@ -1,27 +1,37 @@
-"""A frozen vision transformer, on oneDNN's products with weights that are packed once.
+"""A frozen vision transformer, as four kernels for each block, on weights that are packed once."""
 
-Each product also does what follows it: the GELU, or the layer scale and the residual sum.
-"""
-
+import math
+import weakref
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
+from cnn_lab.fast.kernels.attention import attention
+from cnn_lab.fast.kernels.products import paired
+from cnn_lab.fast.kernels.quantised import Linear, narrowest, pack
+from cnn_lab.fast.kernels.vectors import LANES
 from cnn_lab.fast.operations import precision, to_channels_first
 from cnn_lab.network.pretrained import Pretrained
 
-USUAL_ROWS = 2048  # oneDNN picks the weights' layout for about this many tokens in a batch
-
-Packed = tuple[Tensor, Tensor]
-
 
 class Layer(NamedTuple):
-    block: Any
-    qkv: Packed
-    projection: Packed
-    expansion: Packed
-    contraction: Packed
+    qkv: Linear
+    projection: Linear
+    expansion: Linear
+    contraction: Linear
+    activation: str | None
+    heads: int
+
+
+class Packed(NamedTuple):
+    version: object
+    patches: Linear
+    layers: list[Layer]
+
+
+_packed: "weakref.WeakKeyDictionary[Pretrained, Packed]" = weakref.WeakKeyDictionary()
 
 
 def suits(backbone: Pretrained) -> bool:
@@ -36,77 +46,97 @@ def suits(backbone: Pretrained) -> bool:
         extras = [attention.q_norm, attention.k_norm, attention.norm, mlp.norm]
         return (
             all(isinstance(extra, nn.Identity) for extra in extras)
+            and {type(block.norm1), type(block.norm2)} <= {nn.LayerNorm, layers.LayerNorm}
             and getattr(attention, "gate", None) is None
-            and type(mlp.act) in (nn.GELU, layers.GELU)
-            and getattr(mlp.act, "approximate", "none") == "none"
+            and attention.head_dim % LANES == 0
+            and _activation(mlp.act) is not None
         )
 
     model: Any = backbone.module
     return (
         backbone.lr_scale == 0
-        and torch.backends.mkldnn.is_available()
         and type(model) is VisionTransformer
+        and type(model.patch_embed) is layers.PatchEmbed
+        and not model.patch_embed.dynamic_img_pad
         and all(type(block) is Block and is_usual(block) for block in model.blocks)
     )
 
 
+def _activation(module: nn.Module) -> str | None:
+    name = type(module).__name__ + getattr(module, "approximate", "").title().replace("None", "")
+    return {"GELU": "gelu", "GELUTanh": "gelu_tanh", "QuickGELU": "quick_gelu"}.get(name)
+
+
+@dataclass(frozen=True)
 class FrozenTransformer:
-    def __init__(self, backbone: Pretrained) -> None:
-        self.backbone = backbone
-        self._packed: dict[object, list[Layer]] = {}
+    """It computes in integers if `quantise` is set, or under autocast."""
+
+    backbone: Pretrained
+    quantise: bool = False
 
     def __call__(self, pixels: Tensor) -> Tensor:
-        model: Any = self.backbone.module
-        pixels, dtype = to_channels_first(pixels), precision()
-        weights = list(model.parameters())
-        if any(weight.requires_grad for weight in weights) or not _has_products(dtype):
-            return self.backbone(pixels)
+        weights = list(self.backbone.parameters())
+        if any(weight.requires_grad for weight in weights):
+            return self.backbone(to_channels_first(pixels))
+        bits = narrowest() if self.quantise or precision() == torch.bfloat16 else 32
         # The packed weights are copies, so they are made again if a weight changes.
-        key = (dtype, sum(weight._version for weight in weights))
-        if key not in self._packed:
-            self._packed = {key: [_pack(block, dtype) for block in model.blocks]}
-        x = model.norm_pre(model._pos_embed(model.patch_embed(self.backbone.standardise(pixels))))
-        *body, last = self._packed[key]
-        with torch.autocast("cpu", enabled=False):
-            x = x.to(dtype)
-            for layer in body:
-                x = _apply(layer, x, tokens=x.shape[1])
-            class_token_only = model.global_pool == "token" and model.attn_pool is None
-            x = _apply(last, x, tokens=1 if class_token_only else x.shape[1])
-            return model.forward_head(model.norm(x.float()))
+        version = bits, [(weight.data_ptr(), weight._version) for weight in weights]
+        with torch.no_grad(), torch.autocast("cpu", enabled=False):
+            if (packed := _packed.get(self.backbone)) is None or packed.version != version:
+                packed = _packed[self.backbone] = Packed(version, *_pack(self.backbone, bits))
+            return _run(self.backbone.module, packed, pixels)
 
 
-def _has_products(dtype: torch.dtype) -> bool:
-    return dtype == torch.float32 or torch.ops.mkldnn._is_mkldnn_bf16_supported()
+def _pack(backbone: Pretrained, bits: int) -> tuple[Linear, list[Layer]]:
+    def layer(linear: Any, norm: Any = None, factors: Tensor | None = None) -> Linear:
+        return pack(linear.weight, linear.bias, bits, norm, factors)
+
+    def block(block: Any) -> Layer:
+        attention, mlp = block.attn, block.mlp
+        factors = torch.ones_like(attention.qkv.weight[:, 0])
+        factors[: len(factors) // 3] = attention.scale * math.log2(math.e)
+        return Layer(
+            qkv=layer(attention.qkv, block.norm1, factors),
+            projection=layer(attention.proj, factors=getattr(block.ls1, "gamma", None)),
+            expansion=layer(mlp.fc1, block.norm2),
+            contraction=layer(mlp.fc2, factors=getattr(block.ls2, "gamma", None)),
+            activation=_activation(mlp.act),
+            heads=attention.num_heads,
+        )
+
+    model: Any = backbone.module
+    conv = model.patch_embed.proj
+    filters = conv.weight / backbone.std  # so that the first product standardises the pixels too
+    bias = (0 if conv.bias is None else conv.bias) - (filters * backbone.mean).sum((1, 2, 3))
+    patches = pack(filters.permute(0, 2, 3, 1).flatten(1), bias, max(bits, 16))
+    return patches, [block(each) for each in model.blocks]
 
 
-def _pack(block: Any, dtype: torch.dtype) -> Layer:
-    def pack(linear: nn.Linear, factors: Tensor | None = None) -> Packed:
-        weight: Tensor = linear.weight
-        bias: Tensor = torch.zeros(len(weight)) if linear.bias is None else linear.bias
-        if factors is not None:
-            weight, bias = weight * factors[:, None], bias * factors
-        return torch.ops.mkldnn._reorder_linear_weight(weight.to(dtype), USUAL_ROWS), bias.to(dtype)
-
-    attention, mlp = block.attn, block.mlp
-    scales = torch.tensor([attention.scale, 1, 1]).repeat_interleave(attention.proj.in_features)
-    return Layer(
-        block,
-        qkv=pack(attention.qkv, scales),
-        projection=pack(attention.proj, getattr(block.ls1, "gamma", None)),
-        expansion=pack(mlp.fc1),
-        contraction=pack(mlp.fc2, getattr(block.ls2, "gamma", None)),
+def _run(model: Any, packed: Packed, pixels: Tensor) -> Tensor:
+    x = _embed(model, packed.patches, pixels)
+    batch, tokens, width = x.shape
+    x, first = x.flatten(0, 1), packed.layers[0]
+    rough = first.qkv.bits == 8
+    dtype = torch.bfloat16 if rough and paired(torch.bfloat16) else torch.float32
+    qkv = x.new_empty(
+        batch, tokens, 3, first.heads, first.qkv.units // 3 // first.heads, dtype=dtype
     )
+    attended, halfway = torch.empty_like(qkv[:, :, 0]), torch.empty_like(x)
+    for layer in packed.layers:
+        layer.qkv(x, out=qkv.view(len(x), -1))
+        attention(qkv, attended, rough)
+        if layer is packed.layers[-1] and model.global_pool == "token" and model.attn_pool is None:
+            attended, x = attended[:, 0].contiguous(), x[::tokens].contiguous()  # the class token
+            halfway = halfway[:batch]
+        layer.projection(attended.view(len(x), -1), out=halfway, residual=x)
+        layer.expansion(halfway, x, halfway, layer.activation, then=layer.contraction)
+    return model.forward_head(model.norm(x.view(batch, -1, width)))
 
 
-def _apply(layer: Layer, x: Tensor, tokens: int) -> Tensor:
-    """One block on (batch, token, channel). Only the first `tokens` are given back."""
-    linear, block = torch.ops.mkldnn._linear_pointwise, layer.block
-    qkv = linear(block.norm1(x), *layer.qkv, "none", [], "")
-    queries, keys, values = qkv.unflatten(2, (3, block.attn.num_heads, -1)).permute(2, 0, 3, 1, 4)
-    # On a few hundred tokens, two plain products are faster than torch's fused attention.
-    attended = (queries[:, :, :tokens] @ keys.mT).softmax(-1) @ values
-    attended = attended.transpose(1, 2).flatten(2).contiguous()
-    x = linear.binary(attended, x[:, :tokens].contiguous(), *layer.projection, "add")
-    hidden = linear(block.norm2(x), *layer.expansion, "gelu", [], "none")
-    return linear.binary(hidden, x, *layer.contraction, "add")
+def _embed(model: Any, linear: Linear, pixels: Tensor) -> Tensor:
+    embed, (height, width) = model.patch_embed, model.patch_embed.patch_size
+    patches = pixels.unfold(1, height, height).unfold(2, width, width).permute(0, 1, 2, 4, 5, 3)
+    x = pixels.new_empty(*patches.shape[:3], linear.units)
+    linear(patches.flatten(3).flatten(0, 2).contiguous(), out=x.view(-1, linear.units))
+    x = embed.norm(x.flatten(1, 2) if embed.flatten else x)
+    return model.norm_pre(model._pos_embed(x)).contiguous()

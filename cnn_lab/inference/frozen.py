@@ -20,8 +20,9 @@ from cnn_lab.settings import Settings
 from cnn_lab.settings.blocks import Module
 from cnn_lab.settings.model import walk
 from cnn_lab.system.devices import exact_arithmetic
+from cnn_lab.system.hardware import cpu_name
 
-VERSION = 1
+VERSION = 2
 """Raise this when the same weights would give another output."""
 BATCH_PIXELS = 2**19
 MIN_MULTIPLICATIONS = 25  # for each value of the output; with fewer, reading it is no faster
@@ -42,7 +43,8 @@ def cacheable_blocks(network: Network, settings: Settings, images: int) -> int:
 class FrozenBlocks:
     def __init__(self, network: Network, settings: Settings, count: int, bf16: bool) -> None:
         self.network, self.settings, self.count, self.bf16 = network, settings, count, bf16
-        self._forward = accelerate(network, settings.trainer.fast_kernels, stop=count).forward
+        fast, self.quantise = settings.trainer.fast_kernels, settings.trainer.precision != "fp32"
+        self._forward = accelerate(network, fast, stop=count, quantise=self.quantise).forward
 
     @torch.no_grad()
     @exact_arithmetic()
@@ -74,7 +76,9 @@ class FrozenBlocks:
         """A hash of all that decides the output for given pixels."""
         model, normalize = self.settings.model, self.network.normalize
         blocks = model.blocks[: self.count]
-        how = (VERSION, self.bf16, self.settings.trainer.fast_kernels, normalize.mean.device.type)
+        # A data home may be shared by CPUs that round differently.
+        machine = normalize.mean.device.type, cpu_name(), torch.backends.cpu.get_cpu_capability()
+        how = VERSION, self.bf16, self.quantise, self.settings.trainer.fast_kernels, machine
         described = [block.model_dump(exclude={"name", "weights"}) for block in blocks]
         digest = hashlib.sha256(repr((how, model.size, model.normalize, described)).encode())
         for module in (normalize, *self.network.part(0, self.count)):
