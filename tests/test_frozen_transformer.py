@@ -10,8 +10,8 @@ from cnn_lab.fast.accelerate import accelerate
 from cnn_lab.network import Network
 from cnn_lab.system import hardware
 
-if torch.backends.cpu.get_cpu_capability() not in ("AVX2", "AVX512") or not hardware.openmp():
-    pytest.skip("the fast path is off on this machine", allow_module_level=True)
+if not hardware.runs_kernels() or hardware.vector_set() == "NEON":
+    pytest.skip("transformers run as plain modules on this machine", allow_module_level=True)
 
 from cnn_lab.fast import transformer
 from cnn_lab.fast.kernels import quantised

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from cnn_lab.fast.kernels.attention import attention
 from cnn_lab.fast.kernels.products import paired
 from cnn_lab.fast.kernels.quantised import Linear, narrowest, pack
-from cnn_lab.fast.kernels.vectors import LANES
+from cnn_lab.fast.kernels.vectors import LANES, NEON
 from cnn_lab.fast.operations import precision, to_channels_first
 from cnn_lab.network.pretrained import Pretrained
 
@@ -55,6 +55,7 @@ def suits(backbone: Pretrained) -> bool:
     model: Any = backbone.module
     return (
         backbone.lr_scale == 0
+        and not NEON  # it has no integer kernels, and in floats Apple's matrix units are faster
         and type(model) is VisionTransformer
         and type(model.patch_embed) is layers.PatchEmbed
         and not model.patch_embed.dynamic_img_pad

@@ -143,8 +143,8 @@ def _processor() -> tuple[str, str]:
     if vectors.NEON:  # every ARM chip gets the code that the tests have read
         return "generic", "+neon"
     features = llvm.get_host_cpu_features()
-    if not vectors.AVX512:  # follow ATEN_CPU_CAPABILITY
-        features.update({name: False for name in features if name.startswith("avx512")})
+    if features.get("avx512f") and not vectors.AVX512:  # follow ATEN_CPU_CAPABILITY
+        features.update({name: False for name in features if name.startswith(("avx512", "avxv"))})
     return llvm.get_host_cpu_name(), features.flatten()
 
 

@@ -21,6 +21,7 @@ from cnn_lab.fast.kernels.functions import ACTIVATIONS, inverse_root
 from cnn_lab.fast.kernels.products import TILE, TILE_COLUMNS, transpose
 from cnn_lab.fast.kernels.sigmoids import GATED, ROUNDER, at_least
 from cnn_lab.fast.kernels.vectors import (
+    AVX512,
     FLOATS,
     LANE_NUMBERS,
     LANES,
@@ -49,11 +50,9 @@ MAX_NORM = 32_000  # of a row in 16 bits: the product of two such rows cannot ov
 def narrowest() -> int:
     """The bits in which this CPU multiplies fastest. Without VNNI, 8 are no faster than 16."""
     has = torch.cpu.get_capabilities()
-    if torch.backends.cpu.get_cpu_capability() == "AVX512":
+    if AVX512:
         return 8 if has.get("avx512_vnni") else 16
-    if torch.backends.cpu.get_cpu_capability() == "AVX2":  # with AVX-512, it is being held to AVX2
-        return 8 if has.get("avx_vnni") and not has.get("avx512_f") else 16
-    return 32
+    return 8 if has.get("avx_vnni") and not has.get("avx512_f") else 16  # or it is held to AVX2
 
 
 def _across(x: Value, combine: Any) -> Value:
