@@ -53,7 +53,7 @@ def assert_same_weights(first, second):
 
 
 def events(run):
-    files = run.tensorboard.iterdir()
+    files = sorted(run.tensorboard.iterdir())
     return [event for file in files for event in LegacyEventFileLoader(str(file)).Load()]
 
 

@@ -73,7 +73,9 @@ def _load_new(settings: Settings, recorded: list[SplitRow] | None, in_sweep: boo
     """A sweep's job that has not started has its `recorded` split already."""
     data, size = settings.data, settings.model.size
     dataset = (load_shared if in_sweep else load_dataset)(data, size, earlier=settings.earlier_runs)
-    if recorded and [row[:3] for row in recorded] != [row[:3] for row in dataset.split_rows()]:
+    # A file that was cut short at the end of a line agrees as far as it goes.
+    drawn = dataset.split_rows()[: len(recorded)] if recorded else []
+    if recorded and [row[:3] for row in recorded] != [row[:3] for row in drawn]:
         # The data changed after the sweep's check.
         found = dataset.measured_range
         followed = load_dataset(

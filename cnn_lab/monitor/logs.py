@@ -5,15 +5,17 @@ exact length and a full disk raises where it can be reported.
 """
 
 import bisect
+import itertools
 import os
 import time
 from collections.abc import Sequence
 from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 from pytorch_lightning.loggers import Logger
-from tensorboard.compat.proto.event_pb2 import Event
+from tensorboard.compat.proto.event_pb2 import Event, SessionLog
 from tensorboard.summary.writer.record_writer import RecordWriter
 from torch import Tensor
 
@@ -21,39 +23,56 @@ from cnn_lab.monitor import summaries
 from cnn_lab.monitor.graph import block_graph
 from cnn_lab.monitor.probe import Snapshot
 from cnn_lab.network import Network
+from cnn_lab.runs.checkpoints import Progress
 from cnn_lab.runs.folder import RunFolder
 from cnn_lab.runs.result import Scores
 from cnn_lab.runs.split import SplitName
+from cnn_lab.system.storage import write_bytes
 from cnn_lab.task import Task
+
+EVENTS = "events.out.tfevents.cnn-lab"
 
 
 class Logs:
     def __init__(
-        self, run: RunFolder, task: Task, sizes: dict[str, int], loggers: Sequence[Logger]
+        self,
+        run: RunFolder,
+        task: Task,
+        progress: Progress,
+        logged: dict[str, bytes],
+        loggers: Sequence[Logger],
     ) -> None:
-        """Open the logs cut back to a checkpoint's `sizes`, so that no step is logged twice."""
-        run.tensorboard.mkdir(exist_ok=True)
-        paths = (run.metrics_file, run.blocks_file, run.tensorboard / "events.out.tfevents.cnn-lab")
-        self._files = {path.name: path.open("ab") for path in paths}
-        for name, file in self._files.items():
-            file.truncate(min(sizes.get(name, 0), file.tell()))
-            file.seek(0, os.SEEK_END)
-        self._metrics, self._blocks, self._events = self._files.values()
+        """Put the logs back as they were `logged` at a checkpoint, so that no step is repeated."""
+        paths = (run.metrics_file, run.blocks_file)
+        self.contents = {path.name: bytearray(logged.get(path.name, b"")) for path in paths}
+        """Of the two logs that the run reads again."""
+        for path in paths:
+            write_bytes(path, logged.get(path.name, b""))
+        self._earlier_events, events = _cut_events(run.tensorboard, progress.log_sizes)
+        self._files = {path.name: path.open("ab") for path in (*paths, events)}
+        self._metrics, self._blocks = self.contents
+        self._events, self._first_step = self._files[events.name], progress.step
         self.loggers = loggers
         self.rows, self.measurements = run.read_metrics(), run.read_measurements()
         self._task, self._training_names = task, ["loss"] + ["accuracy"] * task.counts_accuracy
         training = [f"train/{name}" for name in self._training_names]
         validation = [f"val/{name}" for name in ("loss", *task.metrics)]
-        if self._metrics.tell() == 0:
-            header = ",".join(["step", "epoch", "learning_rate", *training, *validation])
-            self._metrics.write(header.encode() + b"\n")
-            self._metrics.flush()
-        with run.metrics_file.open(encoding="utf-8") as table:
-            self._columns = table.readline().strip().split(",")  # a resumed run keeps its own
+        if not self.contents[self._metrics]:
+            header = ["step", "epoch", "learning_rate", *training, *validation]
+            self._add_line(self._metrics, ",".join(header))
+        first_line = self.contents[self._metrics].partition(b"\n")[0].decode("utf-8-sig")
+        self._columns = first_line.strip().split(",")  # a resumed run keeps its own
+
+    def _add_line(self, name: str, text: str) -> None:
+        self.contents[name] += (line := text.encode() + b"\n")
+        self._files[name].write(line)
 
     def write_opening(self, network: Network, images: Tensor) -> None:
-        if self._events.tell() == 0:
-            self._event(file_version="brain.Event:2")
+        self._event(file_version="brain.Event:2")
+        # This makes an open TensorBoard forget the steps that a kill has undone.
+        start = self._first_step and self._first_step + 1
+        self._event(step=start, session_log=SessionLog(status=SessionLog.START))
+        if not any(self._earlier_events.values()):
             self._event(graph_def=block_graph(network).SerializeToString())
             for summary in summaries.opening(images, self._task.metric):
                 self._event(summary=summary)
@@ -75,9 +94,7 @@ class Logs:
         values |= {f"val/{name}": value for name, value in validation.items()}
         row = {"step": step, "epoch": epoch} | {k: float(f"{v:.6g}") for k, v in values.items()}
         self.rows.append(row)
-        self._metrics.write(
-            ",".join(str(row.get(key, "")) for key in self._columns).encode() + b"\n"
-        )
+        self._add_line(self._metrics, ",".join(str(row.get(key, "")) for key in self._columns))
         self.log_scalars(step, values)
 
     def training_means(self, since: float) -> dict[str, float]:
@@ -92,7 +109,7 @@ class Logs:
     def log_blocks(self, snapshot: Snapshot, network: Network) -> None:
         measurement = snapshot.measurement
         self.measurements.append(measurement)
-        self._blocks.write(measurement.model_dump_json().encode() + b"\n")
+        self._add_line(self._blocks, measurement.model_dump_json())
         self._event(step=measurement.step, summary=summaries.blocks(snapshot, network))
         sparsity = {
             f"{name}/sparsity": block.sparsity for name, block in measurement.blocks.items()
@@ -126,11 +143,23 @@ class Logs:
         for file in self._files.values():
             file.flush()
             os.fsync(file.fileno())
-        return {name: file.tell() for name, file in self._files.items()}
+        return self._earlier_events | {name: file.tell() for name, file in self._files.items()}
 
-    def close(self, status: str) -> None:
+    def close(self) -> None:
         for file in self._files.values():
             with suppress(OSError):  # a full disk has been reported already
                 file.close()
-        for logger in self.loggers:
-            logger.finalize(status)
+
+
+def _cut_events(folder: Path, sizes: dict[str, int]) -> tuple[dict[str, int], Path]:
+    """Cut the event files back to `sizes`. Gives their lengths, and the file to write next.
+
+    An open TensorBoard never reads back in a file, but moves on to one whose name sorts later.
+    """
+    folder.mkdir(exist_ok=True)
+    files = [*folder.glob(EVENTS), *folder.glob(f"{EVENTS}.{'[0-9]' * 4}")]
+    kept = {file.name: min(sizes.get(file.name, 0), file.stat().st_size) for file in files}
+    for name, size in kept.items():
+        os.truncate(folder / name, size)
+    names = (f"{EVENTS}.{number:04}" if number else EVENTS for number in itertools.count())
+    return kept, folder / next(name for name in names if name > max(kept, default=""))

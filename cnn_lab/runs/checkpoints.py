@@ -1,19 +1,25 @@
-"""Lightning checkpoints of plain tensors and values, written whole or not at all."""
+"""Lightning checkpoints of plain tensors and values, written whole and checked when read."""
 
 import io
 import re
+import zipfile
+from contextlib import suppress
 from importlib import metadata
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+import numpy as np
 import torch
 from pydantic import BaseModel, Field
 from torch import Tensor, nn
+from torch.utils import serialization
 
 from cnn_lab.runs.folder import RunFolder
 from cnn_lab.runs.predictions import Suspect
-from cnn_lab.system.errors import UserError
+from cnn_lab.system.console import stderr
+from cnn_lab.system.errors import DamagedFile, UserError
 from cnn_lab.system.storage import atomic_write
+from cnn_lab.system.text import shown
 
 if TYPE_CHECKING:  # reading a checkpoint does not wait for Lightning
     from pytorch_lightning import LightningModule
@@ -60,7 +66,7 @@ def save_folds(path: Path, folds: Folds) -> None:
 
 
 def read_folds(run: RunFolder) -> Folds:
-    stored = read(run.folds_checkpoint)
+    stored = _read(run.folds_checkpoint, f"train again with: {run.command('repeat')}")
     stored["suspects"] = list(map(Suspect._make, stored["suspects"]))
     return Folds(**stored)
 
@@ -70,7 +76,9 @@ def save(
     module: "LightningModule",
     progress: Progress,
     optimizer: torch.optim.Optimizer | None = None,
+    records: dict[str, bytes] | None = None,
 ) -> None:
+    """`last.ckpt` has an `optimizer`, and the `records` by file name, which a repair restores."""
     checkpoint = {
         "pytorch-lightning_version": metadata.version("pytorch-lightning"),
         "epoch": progress.epoch - 1,
@@ -82,39 +90,93 @@ def save(
         checkpoint["optimizer_states"] = [optimizer.state_dict()]
         checkpoint["lr_schedulers"] = []
         checkpoint["progress"] = progress.model_dump(by_alias=True)
+    if records:
+        arrays = {name: np.frombuffer(content, np.uint8) for name, content in records.items()}
+        checkpoint["records"] = {name: torch.tensor(array) for name, array in arrays.items()}
     _write(path, checkpoint)
+
+
+def records_in(checkpoint: dict[str, Any]) -> dict[str, bytes]:
+    return {name: kept.numpy().tobytes() for name, kept in checkpoint.get("records", {}).items()}
 
 
 def _write(path: Path, checkpoint: dict[str, Any]) -> None:
     # Through memory, since torch turns a full disk's OSError into a puzzle.
     buffer = io.BytesIO()
-    torch.save(checkpoint, buffer)
+    with serialization.config.patch({"save.compute_crc32": True}):  # type: ignore[attr-defined]
+        torch.save(checkpoint, buffer)
     path.parent.mkdir(exist_ok=True)
     with atomic_write(path) as file:
         file.write(buffer.getbuffer())
 
 
-def read(path: Path) -> dict[str, Any]:
+def _read(path: Path, remedy: str) -> dict[str, Any]:
     try:
-        return torch.load(path, map_location="cpu", weights_only=True)
+        with path.open("rb") as file:
+            if zipfile.ZipFile(file).testzip():  # torch writes checksums, but never reads them
+                raise zipfile.BadZipFile("a checksum is wrong")
+            file.seek(0)
+            return torch.load(file, map_location="cpu", weights_only=True)
+    except (PermissionError, MemoryError):
+        raise
     except Exception as error:
-        raise UserError(
-            f"{path} is damaged, or holds more than weights ({type(error).__name__}). "
-            "Restore it from a copy."
-        ) from error
+        problem = "is damaged, or holds more than weights" if path.exists() else "is missing"
+        message = f"{path} {problem}. Restore it from a backup, or {remedy}"
+        raise DamagedFile(message, path) from error
+
+
+def read_last(run: RunFolder) -> dict[str, Any]:
+    if not run.best_checkpoint.exists():
+        return _read(run.last_checkpoint, "delete it, and `resume` will start from step 0.")
+    again = run.command("repeat", None, f"model.init_from={shown(run.path)}")
+    return _read(run.last_checkpoint, f"start a new run from best.ckpt with: {again}")
+
+
+def read_best(run: RunFolder) -> dict[str, Any]:
+    if not run.last_checkpoint.exists():
+        return _read(run.best_checkpoint, f"train again with: {run.command('repeat')}")
+    return _read(run.best_checkpoint, "delete it to use the later weights in last.ckpt.")
 
 
 def final_weights(run: RunFolder) -> dict[str, Tensor]:
-    """The best checkpoint's or, in a run stopped during its first epoch, the last's.
+    """Where the run kept a moving average, that takes the network's place."""
+    stored = _final(run).get("state_dict", {})
+    averaged = sorted(stored, key=lambda key: key.startswith("average."))  # those last
+    return {re.sub(r"^average\.", "network.", key): stored[key] for key in averaged}
 
-    Where the run kept a moving average, that takes the network's place.
-    """
-    for path in (run.best_checkpoint, run.last_checkpoint):
-        if path.is_file():
-            stored = read(path).get("state_dict", {})
-            averaged = sorted(stored, key=lambda key: key.startswith("average."))  # those last
-            return {re.sub(r"^average\.", "network.", key): stored[key] for key in averaged}
-    raise UserError(f"{run.path} has no checkpoint. Train it further with: {run.command('resume')}")
+
+def _final(run: RunFolder) -> dict[str, Any]:
+    """The best checkpoint or, in a run stopped during its first epoch, the last."""
+    if not run.has_checkpoint:
+        verb = "repeat" if run.result.status == "finished" else "resume"
+        raise UserError(
+            f"{run.path} has no checkpoint: neither best.ckpt nor last.ckpt. "
+            f"Train it with: {run.command(verb)}"
+        )
+    if run.best_checkpoint.exists():
+        try:
+            return read_best(run)
+        except DamagedFile:
+            with suppress(DamagedFile, KeyError):
+                if _is_best(last := read_last(run)):
+                    _warn(f"{run.best_checkpoint} is damaged. last.ckpt has the same weights.")
+                    return last
+            raise
+    last = read_last(run)
+    if epoch := run.result.best_epoch:
+        instead = f"Using last.ckpt, which may score otherwise than the best epoch, {epoch}, did."
+        same = "last.ckpt has the same weights."
+        _warn(f"{run.best_checkpoint} is missing. {same if _is_best(last) else instead}")
+    return last
+
+
+def _is_best(last: dict[str, Any]) -> bool:
+    best = last["progress"]["best"]
+    return best is not None and best["step"] == last["global_step"]
+
+
+def _warn(line: str) -> None:
+    stderr.print(line, style="yellow")
 
 
 def load_weights(module: nn.Module, weights: dict[str, Tensor], run: RunFolder) -> None:

@@ -9,11 +9,10 @@ from pathlib import Path
 
 import filelock
 
-from cnn_lab.runs.folder import RunFolder
+from cnn_lab.runs.folder import LOCK, RunFolder
+from cnn_lab.runs.sweep import SweepFolder
 from cnn_lab.system.errors import UserError
 from cnn_lab.system.ranks import is_writer
-
-LOCK = ".lock"
 
 
 @contextmanager
@@ -33,6 +32,8 @@ def claim(wanted: Path | None) -> Iterator[Path]:
         ) from error
     with locked(folder):
         refuse_used(folder)  # another process may have been quicker
+        for left in [entry for entry in folder.iterdir() if entry.name != LOCK]:
+            shutil.rmtree(left) if left.is_dir() else left.unlink()
         try:
             yield folder
         except UserError:
@@ -43,14 +44,14 @@ def claim(wanted: Path | None) -> Iterator[Path]:
 
 def refuse_used(folder: Path | None) -> None:
     if is_writer() and folder and folder.is_dir() and not _is_unused(folder):
-        raise UserError(
-            f"{folder} is not empty. Choose another folder, or continue what is there with: "
-            + RunFolder(folder).command("resume")
-        )
+        run = RunFolder(folder)
+        resumable = run.config_file.is_file() or run.started or SweepFolder(folder).exists
+        resume = f", or continue what is there with: {run.command('resume')}" if resumable else "."
+        raise UserError(f"{folder} is not empty. Choose another folder{resume}")
 
 
 def _is_unused(folder: Path) -> bool:
-    return all(entry.name == LOCK for entry in folder.iterdir())
+    return not any(folder.iterdir()) or RunFolder(folder).is_false_start
 
 
 def _new_folder() -> Path:

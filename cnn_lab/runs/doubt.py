@@ -5,7 +5,6 @@ from typing import NamedTuple
 import numpy as np
 
 from cnn_lab.runs.folder import RunFolder
-from cnn_lab.system.errors import UserError
 from cnn_lab.system.storage import atomic_write
 
 
@@ -32,7 +31,4 @@ def read_experience(run: RunFolder) -> Experience:
         with np.load(run.doubt_file) as stored:  # a zip file, whose checksums tell of any damage
             return Experience(**stored)
     except Exception as error:
-        raise UserError(
-            f"{run.doubt_file} is missing or damaged ({type(error).__name__}). "
-            "Restore it from a copy, or predict without --doubt and --sort."
-        ) from error
+        raise run.damaged(run.doubt_file) from error

@@ -130,6 +130,8 @@ class Result(BaseModel):
     health: Health = Field(default_factory=Health)
     environment: Environment | None = None
     resumes: list[Resume] = Field(default_factory=list)
+    log_sizes: dict[str, int] = Field(default_factory=dict)
+    """The bytes that each log had when this was written. A shorter one has been damaged."""
 
     @property
     def out_of_fold(self) -> bool:

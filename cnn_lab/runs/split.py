@@ -35,8 +35,8 @@ def digest_text(digest: int) -> str:
     return f"{digest:#018x}"
 
 
-def read_split(path: Path) -> list[SplitRow]:
-    with path.open(encoding="utf-8-sig", errors="surrogateescape", newline="") as file:
+def parse_split(content: bytes) -> list[SplitRow]:
+    with io.StringIO(content.decode("utf-8-sig", "surrogateescape"), newline="") as file:
         return [
             SplitRow(
                 from_cell(row["path"]),

@@ -10,7 +10,7 @@ from cnn_lab.runs.folder import RunFolder
 from cnn_lab.runs.result import FORMAT
 from cnn_lab.settings.hydra_adapter import Axis
 from cnn_lab.settings.training import SearchSettings
-from cnn_lab.system.errors import UserError
+from cnn_lab.system.errors import DamagedFile, UserError
 from cnn_lab.system.storage import user_path, write_text
 
 Swept = dict[str, Any]
@@ -72,7 +72,11 @@ class SweepFolder:
         try:
             plan = SweepPlan.model_validate(json.loads(self.plan_file.read_bytes()))
         except ValueError as error:
-            raise UserError(f"{self.plan_file} is damaged: {error}") from error
+            raise DamagedFile(
+                f"{self.plan_file} is damaged. Restore it from a backup. Without it, `resume` "
+                "still finishes each job's folder, and `report` compares them.",
+                self.plan_file,
+            ) from error
         if plan.format > FORMAT:
             raise UserError(f"{self.path} is in format {plan.format}. Upgrade cnn-lab.")
         return plan

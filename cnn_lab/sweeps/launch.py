@@ -11,16 +11,19 @@ import psutil
 from omegaconf import DictConfig
 
 from cnn_lab.runs import claims
+from cnn_lab.runs.folder import RunFolder
 from cnn_lab.runs.result import Result
 from cnn_lab.runs.sweep import SweepFolder
 from cnn_lab.settings.hydra_adapter import LAUNCHERS, Loader
 from cnn_lab.sweeps.grid import words
+from cnn_lab.sweeps.pruning import is_hopeless
 from cnn_lab.system import process
 from cnn_lab.system.console import console
-from cnn_lab.system.errors import UserError
+from cnn_lab.system.errors import DamagedFile, UserError
 from cnn_lab.system.hardware import available_cores
-from cnn_lab.system.ranks import is_writer
+from cnn_lab.system.ranks import is_writer, launched
 from cnn_lab.system.signals import HeldSignals, Interrupted, raise_on_signals
+from cnn_lab.system.text import shown
 
 SLURM_TRIALS_AT_ONCE = 4  # a search learns only from trials that have ended
 _worker_signals: HeldSignals | None = None
@@ -87,11 +90,8 @@ def run_job(sweep: SweepFolder, number: int, cores: int | None = None) -> None:
     if not is_writer():
         plan = make_plan(settings, run, in_sweep=True, cores=cores)
         return train(plan, RunState(plan, run), run)
-    pruner = None
-    if stored.search and stored.search.settings.prune:
-        from cnn_lab.sweeps.study import pruner_for
-
-        pruner = pruner_for(sweep, number)
+    prunes = stored.search and stored.search.settings.prune
+    pruner = functools.partial(is_hopeless, sweep, number) if prunes else None
     console.print(prefix + " ".join(words(stored.jobs[number])), style="bold")
     try:
         with claims.locked(run.path):
@@ -100,6 +100,8 @@ def run_job(sweep: SweepFolder, number: int, cores: int | None = None) -> None:
             try:
                 plan = make_plan(settings, run, in_sweep=True, cores=cores)
                 train(plan, RunState(plan, run), run, pruner, prefix)
+            except DamagedFile:  # the job waits, as it is, for the file to be restored
+                raise
             except Exception as error:
                 result = run.result if run.started else Result()
                 run.write_result(
@@ -108,6 +110,12 @@ def run_job(sweep: SweepFolder, number: int, cores: int | None = None) -> None:
                 raise
     except Exception as error:  # the other jobs go on
         console.print(f"{prefix}Failed: {error}", style="red")
+    if launched() and sweep.is_waiting(number):
+        raise UserError(
+            f"The other processes are still in job {number}, so the sweep ends here. Launch "
+            f"`{RunFolder(sweep.path).command('resume')}` in the same way to try that job again, "
+            f"or delete {shown(run.path)} first to go on without it."
+        )
 
 
 def _joblib_task(sweep: SweepFolder, cores: int, config: DictConfig) -> None:

@@ -5,7 +5,7 @@ import random
 from typing import Any
 
 from cnn_lab.report.ranking import REPEATS
-from cnn_lab.runs.folder import migrated
+from cnn_lab.runs.folder import RunFolder, migrated
 from cnn_lab.runs.sweep import Search, SweepFolder, Swept, Template
 from cnn_lab.settings.compose import Composer
 from cnn_lab.settings.hydra_adapter import Axis
@@ -13,9 +13,12 @@ from cnn_lab.settings.overrides import GROUPS, Overrides, apply
 from cnn_lab.settings.validation import validate
 from cnn_lab.sweeps.grid import Planned, combinations, plan_jobs, words
 from cnn_lab.sweeps.launch import Launcher
-from cnn_lab.sweeps.study import STUDY, open_storage, open_trial, optuna
+from cnn_lab.sweeps.pruning import best_by_epoch
 from cnn_lab.system.console import console
-from cnn_lab.system.errors import UserError
+from cnn_lab.system.errors import UserError, import_extra
+
+optuna = import_extra("optuna", "search")
+RANDOM_TRIALS = 6
 
 
 def plan_search(
@@ -63,48 +66,71 @@ def plan_search(
 
 
 def run_search(sweep: SweepFolder, search: Search, launcher: Launcher, trust_code: bool) -> None:
-    """Finish the trials that are open, then draw more until there are enough."""
+    """Finish the trials that are stored, then draw more until there are enough."""
     assert search.settings.trials
-    storage = open_storage(sweep)
-    study = optuna.create_study(
-        study_name=STUDY, storage=storage, direction="maximize", load_if_exists=True
-    )
-    launcher.launch(sweep, sweep.waiting())
+    study = _new_study(sweep)
+    trials = [_ask(study, search, swept) for swept in sweep.read_plan().jobs]
     while True:
-        trials = study.get_trials(deepcopy=False)
-        numbers = [trial.number for trial in trials if not trial.state.is_finished()]
-        numbers = numbers or list(range(len(trials), search.settings.trials)[: launcher.width])
-        if not numbers:
-            return
-        new = [number for number in numbers if not sweep.job(number).config_file.is_file()]
-        ready = [number for number in new if _prepare(sweep, search, storage, number)]
+        plan = sweep.read_plan()
+        for trial in trials:
+            if not sweep.job(trial.number).config_file.is_file():
+                _store(sweep, search, trial.number, plan.jobs[trial.number])
+        ready = [trial.number for trial in trials if sweep.is_waiting(trial.number)]
         for number in ready:
             sweep.job(number).read_settings(trust_code)  # a stored search may name code too
         launcher.launch(sweep, ready)
-        if not all([_tell(study, sweep, number) for number in numbers]):  # noqa: C419 - tell all
+        ended = [_tell(study, sweep.job(trial.number), trial) for trial in trials]
+        if not all(ended) or not (left := max(0, search.settings.trials - len(plan.jobs))):
             return
+        trials = []
+        for _ in range(min(left, launcher.width)):
+            # A sampler seeded by the trial's number draws the same after a resume.
+            seed = random.Random(f"{search.seed} {len(plan.jobs)}").getrandbits(32)
+            study.sampler = optuna.samplers.TPESampler(seed=seed, n_startup_trials=RANDOM_TRIALS)
+            trials.append(study.ask())
+            plan.jobs.append(_draw_all(trials[-1], search))
+        sweep.write_plan(plan)
 
 
-def _prepare(sweep: SweepFolder, search: Search, storage: Any, number: int) -> bool:
-    """Draw the trial and store its config. False if its values are refused."""
-    # A sampler seeded by the trial's number draws the same after a resume.
-    trial = open_trial(storage, number, random.Random(f"{search.seed} {number}").getrandbits(32))
-    swept: Swept = {k: _draw(trial, k, axis) for k, axis in search.axes.items() if k in GROUPS}
-    template = next(template for template in search.templates if template.labels == swept)
-    swept |= {key: _draw(trial, key, search.axes[key]) for key in template.keys}
-    plan = sweep.read_plan()
-    plan.jobs[number : number + 1] = [swept]
-    sweep.write_plan(plan)
+def _new_study(sweep: SweepFolder) -> Any:
+    """The jobs are the record. Optuna's journal is written afresh from them, and never read."""
+    optuna.logging.set_verbosity(optuna.logging.WARNING)
+    for file in sweep.path.glob(f"{sweep.study_file.name}*"):  # with any lock that a kill left
+        file.unlink()
+    journal, path = optuna.storages.journal, str(sweep.study_file)
+    backend = journal.JournalFileBackend(path, journal.JournalFileOpenLock(path))
+    storage = optuna.storages.JournalStorage(backend)
+    return optuna.create_study(study_name="cnn-lab", storage=storage, direction="maximize")
+
+
+def _ask(study: Any, search: Search, swept: Swept) -> Any:
+    """A trial with values that were drawn before."""
+    study.enqueue_trial({k: v if search.axes[k].continuous else str(v) for k, v in swept.items()})
+    _draw_all(trial := study.ask(), search)
+    return trial
+
+
+def _store(sweep: SweepFolder, search: Search, number: int, swept: Swept) -> None:
+    """Write the trial's config, unless its values are refused."""
     try:
-        settings = validate(apply(migrated(template.values), swept))
+        settings = validate(apply(migrated(_template(search, swept).values), swept))
     except UserError as error:
         console.print(f"[{number}] {' '.join(words(swept))} is refused: {error}", style="red")
-        return False
+        return
     # Images added since an earlier trial must not give this one another validation set.
     earlier = (run for run in map(sweep.job, range(number)) if run.split_file.is_file())
     alike = (r for r in earlier if r.read_settings(True).data.selection == settings.data.selection)
     sweep.job(number).create(settings, next((run.read_split() or [] for run in alike), []))
-    return True
+
+
+def _template(search: Search, swept: Swept) -> Template:
+    return next(each for each in search.templates if each.labels.items() <= swept.items())
+
+
+def _draw_all(trial: Any, search: Search) -> Swept:
+    swept: Swept = {k: _draw(trial, k, axis) for k, axis in search.axes.items() if k in GROUPS}
+    keys = _template(search, swept).keys
+    return swept | {key: _draw(trial, key, search.axes[key]) for key in keys}
 
 
 def _draw(trial: Any, key: str, axis: Axis) -> Any:
@@ -115,16 +141,16 @@ def _draw(trial: Any, key: str, axis: Axis) -> Any:
     return suggest(key, *axis.values, log=axis.log)
 
 
-def _tell(study: Any, sweep: SweepFolder, number: int) -> bool:
+def _tell(study: Any, run: RunFolder, trial: Any) -> bool:
     """Give the study a trial's outcome; False if it has none yet."""
-    run = sweep.job(number)
     result = run.result if run.started else None
     if run.config_file.is_file() and (not result or result.status in ("running", "interrupted")):
         return False
     if result and result.status == "pruned":
-        study.tell(number, state=optuna.trial.TrialState.PRUNED)
+        trial.report(best_by_epoch(run).get(result.epochs, 0.0), result.epochs)
+        study.tell(trial, state=optuna.trial.TrialState.PRUNED)
     elif result and result.status == "finished" and result.val:
-        study.tell(number, result.val[result.metric])
+        study.tell(trial, result.val[result.metric])
     else:
-        study.tell(number, 0.0)  # the sampler ignores failed trials, and would return to them
+        study.tell(trial, 0.0)  # the sampler ignores failed trials, and would return to them
     return True

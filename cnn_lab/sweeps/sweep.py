@@ -21,6 +21,7 @@ from cnn_lab.system.process import importing_torch
 from cnn_lab.system.ranks import is_writer, launched
 from cnn_lab.system.signals import Interrupted
 from cnn_lab.system.text import shown
+from cnn_lab.training.repair import repair, without_copy
 
 REQUEUES = 20  # of a Slurm job that reaches its time limit
 
@@ -42,8 +43,7 @@ def start_sweep(composer: Composer, overrides: Overrides) -> bool:
         raise UserError("An interval() is searched, not swept. Add search.trials=20.")
     elif "data.fold" not in overrides:
         jobs = [fold for job in jobs for fold in _folds(job)]
-    if launched() and (search or launcher.option != "basic"):
-        raise UserError("Under torchrun, a sweep cannot search or use hydra/launcher. Drop one.")
+    _check_launcher(launcher, search is not None)
     wanted = composer.folder("hydra.sweep.dir", fixed, jobs[0][1])
     claims.refuse_used(wanted)
     with importing_torch():
@@ -83,6 +83,12 @@ def resume_sweep(
         raise UserError(
             f"{sweep.plan_file} names commands to run. If you trust it, add --trust-code."
         )
+    _check_launcher(launcher, plan.search is not None)
+    for run, _ in sweep.jobs():
+        repair(run)
+        # A search writes a trial's config again. A job whose folder was deleted is left out.
+        if run.path.is_dir() and not (run.config_file.is_file() or plan.search):
+            raise without_copy(run, run.config_file)
     for number in sweep.waiting():
         sweep.job(number).read_settings(trust_code)
     if not is_writer():
@@ -97,6 +103,13 @@ def _launcher(composer: Composer, overrides: Overrides) -> Launcher:
     if settings.get("max_num_timeout") == 0 and "hydra.launcher.max_num_timeout" not in overrides:
         settings["max_num_timeout"] = REQUEUES
     return Launcher(settings)
+
+
+def _check_launcher(launcher: Launcher, searching: bool) -> None:
+    if launched() and (searching or launcher.option != "basic"):
+        raise UserError(
+            "Under torchrun or srun, a sweep cannot search or use hydra/launcher. Drop one."
+        )
 
 
 def _folds(job: Planned) -> list[Planned]:

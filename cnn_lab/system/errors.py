@@ -4,6 +4,7 @@ import difflib
 import importlib
 from collections.abc import Iterable
 from importlib import metadata
+from pathlib import Path
 from types import ModuleType
 
 
@@ -15,6 +16,14 @@ class UnknownKeyError(UserError):
     def __init__(self, message: str, key: str = "") -> None:
         super().__init__(message)
         self.key = key
+
+
+class DamagedFile(UserError):
+    """A stored file is missing, cut short or overwritten."""
+
+    def __init__(self, message: str, file: Path = Path()) -> None:
+        super().__init__(message)
+        self.file = file
 
 
 def suggest(word: str, valid: Iterable[str], prefix: str = "") -> str:

@@ -4,6 +4,7 @@ import csv
 import io
 import os
 import secrets
+import time
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -12,6 +13,9 @@ from typing import Any, BinaryIO
 import platformdirs
 
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r", "'")
+_RENAME_PAUSES = (0.01, 0.03, 0.1, 0.3, 1, 1, 2)  # in seconds
+PARTIAL = ".*.partial"
+"""Matches the unfinished files that a kill leaves."""
 
 
 def user_path(path: str | os.PathLike[str]) -> Path:
@@ -34,14 +38,33 @@ def atomic_write(path: Path) -> Iterator[BinaryIO]:
             yield file
             file.flush()
             os.fsync(file.fileno())
-        partial.replace(path)
+        _rename(partial, path)
+    except OSError as error:
+        if error.errno and error.filename in (None, str(partial)):
+            raise OSError(error.errno, error.strerror, str(path)) from error
+        raise
     finally:
         partial.unlink(missing_ok=True)
 
 
-def write_text(path: Path, text: str) -> None:
+def _rename(source: Path, target: Path) -> None:
+    """Windows refuses while a virus scanner or a sync client has either file open."""
+    for pause in _RENAME_PAUSES:
+        try:
+            source.replace(target)
+            return
+        except PermissionError:
+            time.sleep(pause)
+    source.replace(target)
+
+
+def write_bytes(path: Path, content: bytes) -> None:
     with atomic_write(path) as file:
-        file.write(text.encode(errors="surrogateescape"))
+        file.write(content)
+
+
+def write_text(path: Path, text: str) -> None:
+    write_bytes(path, text.encode(errors="surrogateescape"))
 
 
 def write_csv(path: Path, rows: Iterable[Iterable[Any]]) -> None:

@@ -20,13 +20,16 @@ Pruner = Callable[[int, float], bool]
 """Given an epoch and the best validation metric so far, says whether the run is hopeless."""
 
 
-def check_patience(plan: Plan, state: RunState) -> None:
+def check_prospects(plan: Plan, state: RunState, pruner: Pruner | None) -> None:
+    """After each epoch, and again on a resume, since a kill may have followed the decision."""
     patience, progress = plan.settings.trainer.patience, state.progress
-    if patience and progress.best and progress.step < plan.length.total_steps:
-        waited = progress.step // plan.length.steps_per_epoch - progress.best.epoch
-        if waited >= patience:
-            reason = f"No better score in {waited} epochs (trainer.patience={patience})."
-            raise Stop("finished", reason)
+    if not progress.best or progress.step >= plan.length.total_steps:
+        return
+    epochs, further_steps = divmod(progress.step, plan.length.steps_per_epoch)
+    if patience and (waited := epochs - progress.best.epoch) >= patience:
+        raise Stop("finished", f"No better score in {waited} epochs (trainer.patience={patience}).")
+    if pruner and not further_steps and pruner(epochs, progress.best.score[0]):
+        raise Stop("pruned", "Other trials are doing better.")
 
 
 class StopOnSignal(pl.Callback):
@@ -149,13 +152,10 @@ class RunCallback(pl.Callback):
             self._saved_at = time.monotonic()
 
     def _check_prospects(self, end_of_epoch: bool) -> None:
-        progress = self.run_state.progress
         if self.plan.settings.health.stop and self.run_state.health.verdict == "broken":
             raise Stop("failed", "The network is broken (health.stop=true).")
-        if end_of_epoch and progress.best:
-            check_patience(self.plan, self.run_state)
-            if self.pruner and self.pruner(progress.epoch, progress.best.score[0]):
-                raise Stop("pruned", "Other trials are doing better.")
+        if end_of_epoch:
+            check_prospects(self.plan, self.run_state, self.pruner)
 
     def _summed(self, values: Tensor) -> Tensor:
         """The sum over all processes."""

@@ -1,5 +1,8 @@
 """All that a run prints and writes. The callback decides when."""
 
+import errno
+import os
+import shutil
 import time
 import traceback
 from collections.abc import Iterator
@@ -20,17 +23,19 @@ from cnn_lab.report import describe
 from cnn_lab.report.review import Outcome, review
 from cnn_lab.runs import checkpoints
 from cnn_lab.runs.checkpoints import Folds
-from cnn_lab.runs.folder import RunFolder
+from cnn_lab.runs.folder import RunFolder, result_json
 from cnn_lab.runs.predictions import write_audit, write_predictions
 from cnn_lab.runs.result import Finding, Health, Status
 from cnn_lab.settings.overrides import flatten
 from cnn_lab.system.console import Advance, console, progress_bar
 from cnn_lab.system.errors import UserError
 from cnn_lab.system.signals import Interrupted
-from cnn_lab.system.storage import write_text
-from cnn_lab.system.text import command, counted, format_scores, shown
+from cnn_lab.system.storage import PARTIAL, write_bytes, write_text
+from cnn_lab.system.text import command, counted, format_scores, in_bytes, shown
 from cnn_lab.training.plan import Plan
 from cnn_lab.training.state import RunState
+
+RESERVE_BYTES = 2**15
 
 
 class Stop(Exception):
@@ -51,6 +56,9 @@ class Recorder:
     def recording(self) -> Iterator[None]:
         """Surrounds the whole run, and records the failure if it fails."""
         yield
+
+    def begin(self) -> None:
+        """Open the logs, and print the run's first lines."""
 
     def print_features(self, table: FeatureTable | None) -> None:
         """Say how much came from the cache."""
@@ -83,46 +91,61 @@ class Recorder:
 
 class FolderRecorder(Recorder):
     def __init__(self, plan: Plan, state: RunState, run: RunFolder, prefix: str) -> None:
-        """Mark the folder as running, and open its logs. A `prefix` marks a sweep's lines."""
+        """Mark the folder as running. A `prefix` marks a sweep's lines."""
         self.plan, self.state, self.run, self.prefix = plan, state, run, prefix
-        loggers = [make(run.path) for make in plan.loggers]
-        if not run.started or not run.result.classes:  # a result is never without its settings
-            run.write_settings(plan.settings)
-        if not run.split_file.exists():
-            run.write_split(plan.dataset.split_rows())
-        run.write_result(state.result)  # first, or a kill could leave new settings as finished
-        run.write_settings(plan.settings)
-        for leftover in run.path.glob("**/.*.partial"):  # left by a kill
+        self._loggers = [make(run.path) for make in plan.loggers]
+        for leftover in run.path.glob(f"**/{PARTIAL}"):  # left by a kill
             leftover.unlink()
+        if not run.started or not run.result.classes:  # a result is never without these
+            run.write_settings(plan.settings)
+            run.write_split(plan.dataset.split_rows())
+        # Room for the last result, so that a run can say that the disk is full.
+        self._reserve = run.path / ".reserve.partial"
+        write_bytes(self._reserve, os.urandom(len(result_json(state.result)) + RESERVE_BYTES))
+        run.write_result(state.result)  # first, or a kill could leave new settings as finished
         self._sample_rows = plan.dataset.sample_rows(probe.probe_size(plan.dataset.size))
         self._sample = torch.from_numpy(plan.dataset.pixels[self._sample_rows])
-        self._logs = Logs(run, plan.dataset.task, state.progress.log_sizes, loggers)
         self._saved_step = state.progress.step
         self._advance: Advance | None = None
-        self._bar = ExitStack()
+        self._bar, self._open = ExitStack(), ExitStack()
         self._announced: set[tuple[str, str | None]] = set()
 
     @contextmanager
     def recording(self) -> Iterator[None]:
         try:
-            self._logs.write_opening(self.state.classifier.network, self._sample)
-            self._introduce()
-            self._save_if_best()
-            with self._bar:
+            with self._open, self._bar:
                 yield
         except (Interrupted, KeyboardInterrupt):
             self._abandon("interrupted", "Interrupted.")
             raise
         except UserError as error:
             self._abandon("failed", str(error))
-        except OSError as error:
-            self._abandon("failed", f"Cannot write to {self.run.path}: {error}.")
         except Exception as error:
+            self._abandon("failed", _cause(error, self.run))
             self._append_to_log(traceback.format_exc())
-            reason = f"{type(error).__name__}: {error} (the traceback is in train.log)."
-            self._abandon("failed", reason)
         finally:
-            self._logs.close("success" if self.state.result.status == "finished" else "failed")
+            self._reserve.unlink(missing_ok=True)
+            for logger in self._loggers:
+                logger.finalize("success" if self.state.result.status == "finished" else "failed")
+
+    def begin(self) -> None:
+        plan, state, run = self.plan, self.state, self.run
+        run.write_settings(plan.settings)
+        self._copy_records()
+        self._logs = Logs(run, plan.dataset.task, state.progress, state.logged, self._loggers)
+        self._open.callback(self._logs.close)
+        self._logs.write_opening(state.classifier.network, self._sample)
+        self._introduce()
+        self._save_if_best()
+
+    def _copy_records(self) -> None:
+        files = (self.run.config_file, self.run.split_file)
+        self._records = {file.name: file.read_bytes() for file in files if file.exists()}
+
+    def _sync_logs(self) -> dict[str, int]:
+        sizes = self._logs.sync()
+        self.state.set_log_sizes({name: sizes[name] for name in self._logs.contents})
+        return sizes
 
     def print_features(self, table: FeatureTable | None) -> None:
         if table:
@@ -132,6 +155,7 @@ class FolderRecorder(Recorder):
     def save_folds(self, folds: Folds) -> None:
         checkpoints.save_folds(self.run.folds_checkpoint, folds)
         self.run.write_split(self.plan.dataset.regrouped(folds.group_of).split_rows(folds.fold_of))
+        self._copy_records()
         self.run.write_result(self.state.result)
         if not self.run.audit_file.exists():  # it may hold the user's corrections by now
             write_audit(self.run.audit_file, folds.suspects)
@@ -199,8 +223,10 @@ class FolderRecorder(Recorder):
         if not state.has_finite_weights():
             return False
         # Last before best: if a kill falls between them, a resumed run can write the best again.
-        progress = state.snapshot(self._logs.sync())
-        checkpoints.save(self.run.last_checkpoint, state.classifier, progress, optimizer)
+        progress = state.snapshot(self._sync_logs())
+        records = self._records | {name: bytes(log) for name, log in self._logs.contents.items()}
+        records[self.run.result_file.name] = result_json(state.result).encode()
+        checkpoints.save(self.run.last_checkpoint, state.classifier, progress, optimizer, records)
         self._saved_step = progress.step
         self._save_if_best()
         self.run.write_result(state.result)
@@ -228,6 +254,7 @@ class FolderRecorder(Recorder):
             write_predictions(run.predictions_file, model.predicted(plan.dataset, scored))
         self.state.end(status, stop.reason if stop else None, scores)
         self._logs.write_closing(self.state.progress.step, flatten(plan.settings), scores)
+        self._sync_logs()
         run.write_result(result := self.state.result)
         for line, style in describe.outcome_lines(result):
             self._say(line, style)
@@ -260,13 +287,14 @@ class FolderRecorder(Recorder):
 
     def _abandon(self, status: Status, reason: str) -> None:
         self.state.end(status, reason, {})
+        self._reserve.unlink(missing_ok=True)
+        with suppress(OSError):  # before printing, which may go to the same full disk
+            self.run.write_result(self.state.result)
         if self._saved_step:
             reason += f" The checkpoint of step {self._saved_step:,} is whole."
         self._say(reason, "yellow")
         if not self.prefix:  # a sweep prints its own
             self._say(f"Continue with: {self.run.command('resume', self.plan.settings)}")
-        with suppress(OSError):  # the disk may be full
-            self.run.write_result(self.state.result)
 
     def _say(self, line: str, style: str | None = None) -> None:
         console.print(self.prefix + line, style=style)
@@ -276,3 +304,13 @@ class FolderRecorder(Recorder):
         file = self.run.log_file
         with suppress(OSError), file.open("a", encoding="utf-8", errors="replace") as log:
             log.write(text)
+
+
+def _cause(error: Exception, run: RunFolder) -> str:
+    if not isinstance(error, OSError) or error.errno not in (errno.ENOSPC, errno.EDQUOT):
+        return f"{type(error).__name__}: {error} (the traceback is in train.log)."
+    cause = f"{error.strerror}{f' for {error.filename}' if error.filename else ''}."
+    cause += f" The run's disk has {in_bytes(shutil.disk_usage(run.path).free)} free"
+    if run.last_checkpoint.exists():
+        cause += f", and a checkpoint takes {in_bytes(run.last_checkpoint.stat().st_size)}"
+    return f"{cause}."

@@ -8,9 +8,11 @@ from cnn_lab.settings import Settings
 from cnn_lab.settings.compose import Composer
 from cnn_lab.settings.overrides import differing, is_hydra_key, parse
 from cnn_lab.system.console import console
-from cnn_lab.system.errors import UserError
+from cnn_lab.system.errors import DamagedFile, UserError
 from cnn_lab.system.process import importing_torch
+from cnn_lab.system.ranks import is_writer
 from cnn_lab.system.text import shown
+from cnn_lab.training.repair import repair
 
 _CHANGEABLE = (
     "trainer.",
@@ -26,13 +28,16 @@ _FIXED = ("optimizer.type", "trainer.accumulate_grad_batches", "trainer.ema", "t
 
 
 def resume(run: RunFolder, words: Sequence[str], composer: Composer, trust_code: bool) -> None:
+    repair(run)
     stored, overrides = run.read_settings(trust_code), parse(words)
     settings = composer.revise(stored, overrides)
     for key in [*differing([stored, settings])[0], *filter(is_hydra_key, overrides)]:
         if key in _FIXED or not key.startswith(_CHANGEABLE):
             raise _refuse(run, stored, f"{key} cannot change in the middle of a run.")
-    if settings == stored and run.started and run.result.status == "finished":
-        console.print(f"{shown(run.path)} is finished. To train further: {_further(run, stored)}")
+    if settings == stored and _is_complete(run):
+        if is_writer():
+            further = _further(run, stored)
+            console.print(f"{shown(run.path)} is finished. To train further: {further}")
         return
 
     with importing_torch():
@@ -62,6 +67,20 @@ def resume(run: RunFolder, words: Sequence[str], composer: Composer, trust_code:
                 "steps, so trainer.max_epochs and trainer.max_steps cannot change.",
             )
         train(plan, state, run)
+
+
+def _is_complete(run: RunFolder) -> bool:
+    """A finished run that has lost `doubt.npz` is scored once more, which writes it."""
+    if not run.started or (result := run.result).status != "finished":
+        return False
+    if result.calibration:
+        from cnn_lab.runs.doubt import read_experience  # imports NumPy
+
+        try:
+            read_experience(run)
+        except DamagedFile:
+            return False
+    return True
 
 
 def _restart(run: RunFolder, stored: Settings) -> str:

@@ -14,7 +14,7 @@ from cnn_lab.runs.folder import RunFolder
 from cnn_lab.system.ranks import is_writer
 from cnn_lab.system.signals import HeldSignals
 from cnn_lab.training import cluster
-from cnn_lab.training.callback import Pruner, RunCallback, StopOnSignal, check_patience
+from cnn_lab.training.callback import Pruner, RunCallback, StopOnSignal, check_prospects
 from cnn_lab.training.cross_validation import cross_validate
 from cnn_lab.training.loop import fit
 from cnn_lab.training.plan import Plan
@@ -33,6 +33,7 @@ def train(
     recorder = FolderRecorder(plan, state, run, prefix) if run and is_writer() else Recorder()
     signals = HeldSignals()
     with _configured(plan.environment.threads), recorder.recording():
+        recorder.begin()
         recorder.print_features(state.table)  # the slow part, which Ctrl-C may stop at once
         with signals.holding(), cluster.processes(plan.settings.trainer, run):
             stop = _fit(plan, state, recorder, signals, pruner)
@@ -64,7 +65,7 @@ def _fit(
             outcome = cross_validate(plan, state, StopOnSignal(signals))
             state.adopt(outcome)
             recorder.save_folds(outcome.folds)
-        check_patience(plan, state)
+        check_prospects(plan, state, pruner)
         data = ImageData(plan.settings, plan.dataset, state.steps, state.table)
         fit(plan, state.classifier, data, RunCallback(plan, state, recorder, signals, pruner))
     except Stop as stop:

@@ -18,13 +18,14 @@ from cnn_lab.runs.checkpoints import Best, Folds, Progress
 from cnn_lab.runs.folder import RunFolder
 from cnn_lab.runs.result import Calibration, CrossValidation, Health, Result, Resume, Scores, Status
 from cnn_lab.runs.split import SplitName
+from cnn_lab.system.console import stderr
 from cnn_lab.system.devices import own_device
-from cnn_lab.system.errors import UserError
-from cnn_lab.system.text import shown
+from cnn_lab.system.errors import DamagedFile, UserError
 from cnn_lab.training.checks import check_trainable
 from cnn_lab.training.module import Classifier
 from cnn_lab.training.plan import Plan
 from cnn_lab.training.rehearsal import rehearse
+from cnn_lab.training.repair import without_copy
 
 
 class CrossValidated(NamedTuple):
@@ -51,7 +52,12 @@ class RunState:
         """The steps that were left when this state was made."""
         options: dict[str, Any] = {"precision": plan.environment.precision, "steps": self.steps}
         earlier = stored.result if stored and stored.started else None
+        self.logged: dict[str, bytes] = {}
+        """What each log held at the checkpoint."""
         if stored and checkpoint:
+            self._check_checkpoints(stored)
+            self.logged = _logged(stored, checkpoint, self.progress.log_sizes)
+            self.progress.log_sizes |= {name: len(log) for name, log in self.logged.items()}
             dataset.require_counts(stored.result.counts)
             task = dataset.task
             self.classifier = Classifier(plan.settings, task.classes, task.multi_label, **options)
@@ -85,7 +91,21 @@ class RunState:
             cross_validation=earlier.cross_validation if earlier and checkpoint else None,
             environment=plan.environment,
             resumes=[*earlier.resumes, resumed] if earlier else [],
+            log_sizes={name: len(log) for name, log in self.logged.items()},
         )
+
+    def _check_checkpoints(self, run: RunFolder) -> None:
+        """The end of the run reads these, and by then a refusal would have cost its result."""
+        if run.result.cross_validation and not self.steps:
+            checkpoints.read_folds(run)
+        if self.progress.best is None or self.is_best:
+            return
+        if run.best_checkpoint.exists():
+            checkpoints.read_best(run)
+        else:
+            line = f"{run.best_checkpoint} is missing, so the best epoch is chosen from here on."
+            stderr.print(line, style="yellow")
+            self.progress.best = None
 
     @cached_property
     def table(self) -> FeatureTable | None:
@@ -180,6 +200,9 @@ class RunState:
     def set_health(self, health: Health) -> None:
         self._result.health = health
 
+    def set_log_sizes(self, sizes: dict[str, int]) -> None:
+        self._result.log_sizes = sizes
+
     def set_calibration(self, calibration: Calibration | None) -> None:
         self._result.calibration = calibration
 
@@ -195,14 +218,23 @@ class RunState:
 
 
 def _last_checkpoint(run: RunFolder | None) -> dict[str, Any] | None:
-    if run and run.last_checkpoint.exists():
-        return checkpoints.read(run.last_checkpoint)
-    if run and run.best_checkpoint.exists():
-        raise UserError(
-            f"{run.last_checkpoint} is missing, so the run cannot go on. Start a new one from "
-            f"its best weights with model.init_from={shown(run.path)}."
-        )
+    if run and run.has_checkpoint:
+        return checkpoints.read_last(run)
+    if run and run.started and run.result.status == "finished":
+        again = f"Restore it from a backup, or train again with: {run.command('repeat')}"
+        raise DamagedFile(f"{run.last_checkpoint} is missing. {again}", run.last_checkpoint)
     return None
+
+
+def _logged(run: RunFolder, checkpoint: dict[str, Any], sizes: dict[str, int]) -> dict[str, bytes]:
+    """A checkpoint of release 0.1.0 has only the logs' sizes."""
+    copies, logged = checkpoints.records_in(checkpoint), {}
+    for file in (run.metrics_file, run.blocks_file):
+        size = sizes[file.name]
+        logged[file.name] = copies[file.name] if copies else run.read_log(file)[:size]
+        if len(logged[file.name]) < size and file.exists():
+            raise without_copy(run, file)
+    return logged
 
 
 def _new_classifier(plan: Plan, **options: Any) -> Classifier:
