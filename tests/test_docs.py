@@ -1,22 +1,28 @@
 """The manual is run, and the package is held to what the manual says of it."""
 
+import os
 import re
 import runpy
 import shlex
 import shutil
+import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
+from photos import scene
+from PIL import Image
 
 import cnn_lab
 from cnn_lab.cli.arguments import parse_arguments
 from cnn_lab.cli.commands import COMMANDS
 
 ROOT = Path(__file__).parent.parent
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 TINY = ["experiment=smoke", "data.images=44", "trainer.max_steps=1"]
 # These start other processes, and have tests of their own.
 ELSEWHERE = ("hydra/launcher", "trainer.devices")
+ON_A_CLUSTER = ROOT / "docs/guides/cluster.md"
 
 
 def examples(page):
@@ -42,9 +48,20 @@ def shortened(words):
     words = [re.sub(r"search.trials=\d+", "search.trials=2", word) for word in words]
     if any("finetune" in word or word in ("learn", "experiment=photos") for word in words):
         words += ["model.blocks.backbone.download=false", "model.image_size=28"]
+        words += ["model.blocks.backbone.model=test_vit"] if "learn" in words else []
     if {"data=demo", "experiment=smoke", "experiment=demo", "experiment=wide"} & set(words):
         words += ["data.images=44"]
     return [*words, "trainer.max_steps=1", "trainer.threads=1"]
+
+
+def draw_scans(folder):
+    folder.mkdir()
+    rng, lines = np.random.default_rng(len(folder.name)), ["file,label,patient_id"]
+    for number in range(40):
+        values = 8 * np.asarray(scene(rng).convert("L").resize((64, 16)), np.uint16)
+        Image.fromarray(values).save(folder / f"{number}.tif")
+        lines.append(f"{number}.tif,{'normal' if number % 5 else 'fracture'},P{number // 2}")
+    (folder / "labels.csv").write_text("\n".join(lines))
 
 
 @pytest.fixture
@@ -56,6 +73,10 @@ def users_files(monkeypatch):
     images = sorted(Path("photos").glob("*/*.*"))
     shutil.copy(images[0], "photo.jpg")
     Path("test.csv").write_text("".join(f"{file},{file.parent.name}\n" for file in images))
+    Path("corrections.csv").write_text(f"path,correction\n{images[0].relative_to('photos')},skip")
+    for name in ("scans", "other_site"):
+        draw_scans(Path(name))
+    monkeypatch.setattr(sys, "path", list(sys.path))
     cifar = Path("home/cifar-10-batches-bin")
     cifar.mkdir(parents=True)
     for name in [*(f"data_batch_{number}" for number in range(1, 6)), "test_batch"]:
@@ -67,18 +88,31 @@ def users_files(monkeypatch):
     run_command(["-m", *TINY, "hydra.sweep.dir=SWEEP"])
 
 
-@pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize("page", [p for p in PAGES if any(examples(p))], ids=lambda p: p.name)
-def test_the_examples_run(page, users_files):
+def follow(page, skipped=ELSEWHERE):
     for language, text in examples(page):
-        if language == "yaml":
-            file = Path(text.splitlines()[0].removeprefix("# "))
-            file.parent.mkdir(parents=True)
-            file.write_text(text)
+        if name := re.match(r"# (\S+\.(py|yaml))\n", text):
+            Path(name[1]).parent.mkdir(parents=True, exist_ok=True)
+            Path(name[1]).write_text(text)
         elif language == "python":
             exec(text, {})
-        elif not any(word in text for word in ELSEWHERE):
+        elif not any(word in text for word in skipped):
             assert run_command(shortened(shlex.split(text, comments=True))) == 0, text
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize(
+    "page", [p for p in PAGES if any(examples(p)) and p != ON_A_CLUSTER], ids=lambda p: p.name
+)
+def test_the_examples_run(page, users_files):
+    follow(page)
+    sys.modules.pop("parts", None)
+
+
+@pytest.mark.server
+@pytest.mark.skipif("SLURM_CONF" not in os.environ, reason="start Slurm with .ci/slurm")
+def test_the_cluster_guide_runs(users_files):
+    follow(ON_A_CLUSTER, skipped=())
+    assert Path("two/report.html").is_file() and Path("seeds/leaderboard.csv").is_file()
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

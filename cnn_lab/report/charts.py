@@ -109,13 +109,15 @@ def chart(title: str, curves: Sequence[Curve], may_be_logarithmic: bool = False)
     logarithmic = may_be_logarithmic and bool(values.max() > LOG_FROM * usual > 0)
     with matplotlib.style.context(["default", _SETTINGS]):
         figure = Figure((WIDTH / 72, HEIGHT / 72), dpi=72)
-        axes = figure.add_axes((0.15, 0.17, 0.81, 0.8))
+        axes = figure.add_axes((0.17, 0.17, 0.79, 0.8))
         if logarithmic and values.min() > 0:
             axes.set_yscale("log", subs=())
         elif logarithmic:
             axes.set_yscale("symlog", linthresh=usual)
         for each in reversed(curves):
             _draw(axes, each)
+        if not logarithmic and not title.endswith("%") and values.min() >= 0:
+            axes.set_ylim(0, 1.08 * values.max() or 1)  # a value that is stuck should look flat
         _label(axes, logarithmic, max(each.steps[-1] for each in curves))
         figure.savefig(text := io.StringIO(), format="svg", transparent=True)
     svg = re.sub(r"^.*?</metadata>|\s+(?=\s)", "", text.getvalue(), flags=re.S)
