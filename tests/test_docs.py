@@ -48,7 +48,6 @@ def shortened(words):
     words = [re.sub(r"search.trials=\d+", "search.trials=2", word) for word in words]
     if any("finetune" in word or word in ("learn", "experiment=photos") for word in words):
         words += ["model.blocks.backbone.download=false", "model.image_size=28"]
-        words += ["model.blocks.backbone.model=test_vit"] if "learn" in words else []
     if {"data=demo", "experiment=smoke", "experiment=demo", "experiment=wide"} & set(words):
         words += ["data.images=44"]
     return [*words, "trainer.max_steps=1", "trainer.threads=1"]
