@@ -1,11 +1,10 @@
 """`data.corrections`, as spreadsheets save it."""
 
-import shlex
 from pathlib import Path
 
 import pytest
 from photos import FROZEN, draw_photos
-from running import cli
+from running import cli, pasted
 
 import cnn_lab
 from cnn_lab.data.sources import load_dataset
@@ -79,6 +78,6 @@ def test_the_printed_command_keeps_the_earlier_round(corrected, capsys):
     first = cnn_lab.learn("photos", *FROZEN, "data.corrections=fix.csv")
     first.audit_file.write_text("path,correction\n7/0-0.png,red\n")
     (line,) = (line for line in capsys.readouterr().out.splitlines() if "data.corrections=" in line)
-    cli(*shlex.split(line)[1:], "hydra.run.dir=second")
+    cli(*pasted(line)[1:], "hydra.run.dir=second")
     labels = {row.path: row.labels for row in RunFolder("second").read_split()}
     assert labels["7/0-0.png"] == ("red",) and "red/0-0.png" not in labels

@@ -22,7 +22,7 @@ def example(name, classes):
     network = Network(cnn_lab.configure(f"model={name}").model, classes)
     random, side = np.random.RandomState(0), network.image_size.height
     images = torch.tensor(random.randint(0, 256, (4, side, side, 3)), dtype=torch.uint8)
-    labels = torch.tensor(random.randint(0, classes, 4))
+    labels = torch.tensor(random.randint(0, classes, 4), dtype=torch.int64)
     with torch.no_grad():
         for block in map(network.leaves().get, LAYERS):
             to_tensorflow = (2, 3, 1, 0) if block.weight.dim() == 4 else (1, 0)

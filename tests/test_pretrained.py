@@ -1,5 +1,4 @@
 import os
-import shlex
 from pathlib import Path
 
 import numpy as np
@@ -9,7 +8,7 @@ import timm
 import torch
 from photos import TRANSFORMER, draw_photos, scene
 from PIL import ImageDraw
-from running import cli, weights
+from running import cli, pasted, weights
 
 import cnn_lab
 
@@ -66,7 +65,7 @@ def test_offline_the_message_leads_to_a_local_copy():
 def test_weak_features_lead_to_a_command_that_fine_tunes():
     run = cnn_lab.learn(draw_photos("my photos", {"a": 30, "b": 30}), *TRANSFORMER)
     (finding,) = (each for each in run.result.health.findings if each.kind == "weak_features")
-    _, *words = shlex.split(finding.command)
+    _, *words = pasted(finding.command)
     tuned = cnn_lab.train(*words, "trainer.max_steps=2")
     key = "network.blocks.backbone.module.cls_token"
     change = (weights(tuned.last_checkpoint)[key] - weights(run.last_checkpoint)[key]).abs().max()

@@ -1,6 +1,5 @@
 import json
 import os
-import shlex
 import shutil
 import signal
 from pathlib import Path
@@ -12,6 +11,7 @@ from running import (
     assert_same_weights,
     cli,
     logged_step,
+    pasted,
     start,
     tagged_steps,
     wait_until,
@@ -245,6 +245,6 @@ def test_a_diverged_run_resumes_at_a_lower_rate():
 def test_a_finished_run_prints_a_command_that_trains_further(words, capsys):
     run = cnn_lab.train(*SMOKE, "data.images=44", *words)
     go_on(run)
-    name, arguments = parse_arguments(shlex.split(capsys.readouterr().out.split("cnn-lab ")[-1]))
+    name, arguments = parse_arguments(pasted(capsys.readouterr().out.split("cnn-lab ")[-1]))
     assert COMMANDS[name](arguments) == 0
     assert "Epoch " in capsys.readouterr().out

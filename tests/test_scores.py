@@ -1,13 +1,12 @@
 """A score comes with its margin and baseline, and the findings that read data and predictions."""
 
-import shlex
 from pathlib import Path
 
 import numpy as np
 import pytest
 from photos import TRANSFORMER, draw_photos, scene, table
 from PIL import Image, ImageDraw
-from running import cli
+from running import cli, pasted
 from sklearn import metrics
 
 import cnn_lab
@@ -28,7 +27,7 @@ def finding(run, kind):
 
 def follow(finding, folder="mended"):
     """Run a finding's command as it is printed."""
-    program, *words = shlex.split(finding.command)
+    program, *words = pasted(finding.command)
     name, arguments = parse_arguments([*words, f"hydra.run.dir={folder}"])
     assert (program, COMMANDS[name](arguments)) == ("cnn-lab", 0)
     result = RunFolder(folder).result
@@ -89,7 +88,7 @@ def test_a_perfect_score_on_few_images_has_a_margin_everywhere():
 def test_after_cross_validation_the_best_setting_trains_on_all_images():
     draw_photos("photos", {"red": 10, "blue": 10})
     printed = cli("-m", *PHOTOS, "data.folds=2", "trainer.max_steps=1").stdout
-    words = shlex.split(printed.split("again with: cnn-lab ")[1].splitlines()[0])
+    words = pasted(printed.split("again with: cnn-lab ")[1].splitlines()[0])
     cli(*words, "hydra.run.dir=all")
     assert RunFolder("all").result.counts == {"train": 20, "val": 0, "test": 0}
 
@@ -189,4 +188,4 @@ def test_a_run_no_better_than_a_constant_answer_is_never_healthy():
     draw_photos("photos", {"red": 60, "blue": 60})
     run = cnn_lab.train(*PHOTOS, "optimizer.lr=1e-9", "trainer.max_steps=1", "model.normalize=none")
     assert run.result.health.verdict == "warning"
-    assert shlex.split(finding(run, "not_learning").command)[-1] == "optimizer.lr=0.001"
+    assert pasted(finding(run, "not_learning").command)[-1] == "optimizer.lr=0.001"

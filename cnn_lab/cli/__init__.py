@@ -6,7 +6,7 @@ import sys
 from typing import NoReturn
 
 from cnn_lab.cli.arguments import parse_arguments
-from cnn_lab.system import process
+from cnn_lab.system import process, shell
 from cnn_lab.system.errors import UserError
 from cnn_lab.system.signals import Interrupted, raise_on_signals
 
@@ -16,10 +16,9 @@ def main() -> NoReturn:
     atexit.register(_leave, ended)  # first, so that it runs after every library's own handler
     raise_on_signals()
     process.allow_tuning()
-    for stream in (sys.stdout, sys.stderr):
-        stream.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
+    shell.prepare_streams()
     try:
-        name, arguments = parse_arguments(sys.argv[1:])
+        name, arguments = parse_arguments(shell.arguments())
 
         from cnn_lab.cli.commands import COMMANDS
 

@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Iterable, Iterator
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -13,12 +12,13 @@ from cnn_lab.data.images import Source
 from cnn_lab.data.images.arrays import channels_last
 from cnn_lab.data.scan import find_images
 from cnn_lab.system.errors import UserError
+from cnn_lab.system.storage import expand_home
 
 
 def single_images(given: Any, has_bands: bool) -> Iterator[Source]:
     """A folder with no image stands for itself, so that it is reported."""
     if isinstance(given, str | os.PathLike):
-        path = Path(os.path.expanduser(given))  # noqa: PTH111 - `~x.jpg` is a name
+        path = expand_home(given)
         yield from (os.path.isdir(path) and list(find_images(path))) or [path]  # noqa: PTH112
     elif isinstance(given, Image.Image):
         yield given

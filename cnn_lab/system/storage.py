@@ -15,8 +15,15 @@ _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r", "'")
 
 
 def user_path(path: str | os.PathLike[str]) -> Path:
-    """Absolute, with links left as named. Unlike pathlib, this takes `~photos` as a plain name."""
-    return Path(os.path.abspath(os.path.expanduser(path)))  # noqa: PTH100, PTH111
+    """Absolute, with links left as named."""
+    return Path(os.path.abspath(expand_home(path)))  # noqa: PTH100
+
+
+def expand_home(path: str | os.PathLike[str]) -> Path:
+    """Unlike pathlib, this takes `~photos` as a plain name."""
+    if os.name == "nt" and Path(path).parts[:1] != ("~",):  # there, any name passes for a user's
+        return Path(path)
+    return Path(os.path.expanduser(path))  # noqa: PTH111
 
 
 def data_home() -> Path:

@@ -1,11 +1,10 @@
 """Paths, commands, lists and scores as they appear in messages."""
 
-import os
-import shlex
-import subprocess
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
+
+from cnn_lab.system import shell
 
 _UNITS = {"GB": 1e9, "MB": 1e6, "kB": 1e3}
 
@@ -18,8 +17,7 @@ def shown(path: Path) -> str:
 
 def command(*words: str | Path) -> str:
     """A command that can be pasted into this system's shell."""
-    texts = [shown(word) if isinstance(word, Path) else word for word in words]
-    return subprocess.list2cmdline(texts) if os.name == "nt" else shlex.join(texts)
+    return shell.join(shown(word) if isinstance(word, Path) else word for word in words)
 
 
 def some(items: Iterable[str], most: int = 3, separator: str = ", ") -> str:
