@@ -69,8 +69,8 @@ def time_steps(cifar, scratch):
         save_data(words, file := scratch / "data.npz")
         stock = run_peer("peer_lightning.py", name, file, "auto")[0]["step"]
         found = {"Stock Lightning": stock}
-        for tool, fast in ("cnn-lab, eager", False), ("cnn-lab", True):
-            run, _ = run_cnn_lab([*words, f"trainer.fast_kernels={fast}"], scratch)
+        for tool, graph in ("cnn-lab, eager", False), ("cnn-lab, graph", True):
+            run, _ = run_cnn_lab([*words, f"trainer.cuda_graph={graph}"], scratch)
             found[tool] = step_seconds(run)
         for tool, step in found.items():
             print(f"| {name} | {tool} | {1000 * step:.2f} | {stock / step:.2f} |", flush=True)
@@ -82,7 +82,7 @@ def time_airbench(cifar, scratch, modes, repeats):
     row = "| {} | {:.1f} | {:.1f} | {:.2f}% |".format
     for seed in range(repeats):
         words = ["experiment=cifar10_94", f"data.root={cifar}", f"seed={seed}"]
-        run, seconds = run_cnn_lab(words, scratch)
+        run, seconds = run_cnn_lab([*words, "trainer.cuda_graph=true"], scratch)
         print(row("cnn-lab", seconds, run.result.seconds, run.result.test["accuracy"]), flush=True)
         for mode in modes:
             found, seconds = run_peer("peer_airbench.py", cifar, mode)

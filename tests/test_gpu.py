@@ -26,6 +26,7 @@ from cnn_lab.training import graphs
 from cnn_lab.training.resume import resume
 
 gpu = pytest.mark.gpu
+GRAPH, EAGER = "trainer.cuda_graph=true", "trainer.cuda_graph=false"
 OPTIMIZERS = ["adam", "adamw", "sgd", "muon"]
 BLOCKS = "{type:conv,channels:8,batch_norm:true},{type:max_pool},{type:lrn},{type:dropout}"
 # Three epochs, each of 16 full batches and a short one.
@@ -92,7 +93,7 @@ def replays(monkeypatch):
 
 
 def train(*words):
-    run = cnn_lab.train(*words)
+    run = cnn_lab.train(*words, *[GRAPH] * (EAGER not in words))
     assert run.result.status == "finished", run.result.reason
     assert run.result.environment.hardware == torch.cuda.get_device_name()
     return run
@@ -128,8 +129,8 @@ def test_a_taped_step_gives_the_weights_of_eager_steps(optimizer, replays):
     ids=["loss", "augmentation", "module"],
 )
 def test_a_users_own_code_is_never_recorded(words):
-    assert graphs.can_replay(cnn_lab.configure(*SMOKE))
-    assert not graphs.can_replay(cnn_lab.configure(*SMOKE, *words))
+    assert graphs.can_replay(cnn_lab.configure(*SMOKE, GRAPH))
+    assert not graphs.can_replay(cnn_lab.configure(*SMOKE, GRAPH, *words))
 
 
 def test_a_card_that_is_too_old_is_passed_over(monkeypatch, capsys):
@@ -188,7 +189,7 @@ def test_the_users_arithmetic_is_put_back():
     ids=[*OPTIMIZERS, "fp32", "multi-label", "features", "resnet", "transformer"],
 )
 def test_a_graph_trains_as_eager_steps_do(words, replays):
-    eager = train(*words, "trainer.fast_kernels=false")
+    eager = train(*words, EAGER)
     assert not replays
     replayed = train(*words)
     assert len(replays) == REPLAYS
@@ -200,7 +201,7 @@ def test_a_graph_trains_as_eager_steps_do(words, replays):
 @pytest.mark.parametrize("steps", [20, 34], ids=["after a replay", "after a short batch"])
 def test_the_summaries_see_the_latest_gradients(steps):
     words = [*EVERYTHING, f"trainer.max_steps={steps}"]
-    eager, replayed = train(*words, "trainer.fast_kernels=false"), train(*words)
+    eager, replayed = train(*words, EAGER), train(*words)
     assert replayed.read_measurements()[-1].blocks["logits"].gradients.rms > 0
     assert replayed.read_measurements() == eager.read_measurements()
     assert ("logits/gradients", steps) in tagged_steps(replayed)
@@ -275,13 +276,13 @@ def test_a_step_that_cannot_be_captured_runs_eagerly(monkeypatch, replays, capsy
     monkeypatch.setattr(Dropout, "forward", lambda self, x: forward(self, x) * bool(x.any()))
     run = train(*EVERYTHING)
     assert not replays and "Training without a CUDA graph" in capsys.readouterr().err
-    eager = train(*EVERYTHING, "trainer.fast_kernels=false")
+    eager = train(*EVERYTHING, EAGER)
     assert_same_weights(run.last_checkpoint, eager.last_checkpoint)
 
 
 @gpu
 def test_a_run_that_diverges_says_so():
-    run = cnn_lab.train(*SMOKE, "optimizer=sgd", "optimizer.lr=1e12")
+    run = cnn_lab.train(*SMOKE, GRAPH, "optimizer=sgd", "optimizer.lr=1e12")
     assert run.result.status == "diverged"
 
 
@@ -315,4 +316,14 @@ def test_the_command_predicts_and_explains():
     (expected,) = cnn_lab.load(run.path, device="cpu").predict(image)
     printed = cli("predict", run.path, image, "--explain", "why", "--device", "cuda:0").stdout
     assert f",{expected.label}," in printed
+    assert len(list(Path("why").iterdir())) == 1
+
+
+@pytest.mark.skipif(not torch.backends.mps.is_available(), reason="needs Apple's GPU")
+def test_apples_gpu_clips_repeats_its_dropout_and_explains():
+    first, second = (cnn_lab.train(*EVERYTHING, "trainer.accelerator=mps") for _ in range(2))
+    assert first.result.status == "finished", first.result.reason
+    assert first.result.val["loss"] == pytest.approx(second.result.val["loss"], rel=1e-3)
+    image = next(first.read_settings().data.root.glob("*/*.*"))
+    cli("predict", first.path, image, "--explain", "why", "--device", "mps")
     assert len(list(Path("why").iterdir())) == 1

@@ -164,6 +164,8 @@ class TrainerSettings(Section):
     """Machines, each started by torchrun or Slurm."""
     fast_kernels: bool = True
     """False runs the plain modules in place of their faster equivalents."""
+    cuda_graph: bool = False
+    """On an NVIDIA GPU, records a step once and replays it. See [GPU](gpu.md)."""
     accumulate_grad_batches: Count = 1
     """Batches to a step."""
     gradient_clip_val: Positive | None = None

@@ -29,7 +29,8 @@ def can_replay(settings: Settings) -> bool:
     """A replay runs no Python, so it would freeze whatever a user's own code draws or counts."""
     trainer = settings.trainer
     return (
-        trainer.fast_kernels
+        trainer.cuda_graph
+        and trainer.fast_kernels
         and trainer.world_size == 1
         and trainer.accumulate_grad_batches == 1
         and not isinstance(settings.optimizer, Lbfgs)
