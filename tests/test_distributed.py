@@ -1,17 +1,23 @@
-import os
-import signal
 import subprocess
 import sys
 
 import pytest
 import torch
 from lightning_fabric.plugins.environments.lightning import find_free_network_port
-from running import SMOKE, assert_same_weights, cli, logged_step, start, wait_until, weights
+from running import (
+    SMOKE,
+    assert_same_weights,
+    cli,
+    logged_step,
+    press_ctrl_c,
+    start,
+    wait_until,
+    weights,
+)
 
 import cnn_lab
 from cnn_lab.runs.folder import RunFolder
 
-pytestmark = pytest.mark.skipif(os.name != "posix", reason="sends POSIX signals")
 # 66 validation images in batches of 13 leave a last batch of one, for two processes.
 WORDS = [*SMOKE, "trainer.precision=fp32", "trainer.accelerator=cpu", "data.batch_size=13"]
 
@@ -38,7 +44,7 @@ def test_two_processes_train_in_a_sweep_and_resume():
 
     process = start(*words, "hydra.run.dir=r")
     wait_until(lambda: logged_step(run) > 20, process)
-    process.send_signal(signal.SIGINT)
+    press_ctrl_c(process)
     assert process.wait() == 130, process.stdout.read()
     cli("resume", "r")
     assert_same_weights(run.last_checkpoint, alone.last_checkpoint)

@@ -2,7 +2,6 @@
 
 import json
 import shutil
-import signal
 from pathlib import Path
 
 import numpy as np
@@ -10,7 +9,16 @@ import pytest
 import torch
 from photos import FROZEN, TRANSFORMER, draw_photos, scene, table
 from PIL import Image
-from running import assert_same_weights, cli, logged_step, start, tagged_steps, wait_until
+from running import (
+    WINDOWS,
+    assert_same_weights,
+    cli,
+    logged_step,
+    press_ctrl_c,
+    start,
+    tagged_steps,
+    wait_until,
+)
 from sklearn.linear_model import LogisticRegression
 
 import cnn_lab
@@ -163,7 +171,7 @@ def test_an_interrupted_run_resumes_exactly(photos):
     words += ["data.cross_validation=2"]
     process, run = start(*words, "hydra.run.dir=run"), RunFolder("run")
     wait_until(lambda: logged_step(run) > 3, process)
-    process.send_signal(signal.SIGTERM)
+    press_ctrl_c(process) if WINDOWS else process.terminate()
     process.communicate()
     assert run.result.status == "interrupted"
     cli("resume", run.path)

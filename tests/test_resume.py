@@ -1,5 +1,4 @@
 import json
-import os
 import shutil
 import signal
 from pathlib import Path
@@ -11,6 +10,7 @@ from running import (
     assert_same_weights,
     cli,
     logged_step,
+    not_on_windows,
     pasted,
     start,
     tagged_steps,
@@ -40,7 +40,6 @@ EVERYTHING = [
     "trainer.max_epochs=12",
     "trainer.checkpoint_seconds=0.05",
 ]
-posix = pytest.mark.skipif(os.name != "posix", reason="sends POSIX signals")
 
 
 def go_on(run, *words, trust_code=False):
@@ -48,7 +47,7 @@ def go_on(run, *words, trust_code=False):
     return run.result
 
 
-@posix
+@not_on_windows("it has no SIGTERM; test_platforms.py presses Ctrl-C there")
 def test_a_run_stopped_again_and_again_ends_as_one_left_alone():
     cli(*EVERYTHING, "hydra.run.dir=alone")
     alone, run = RunFolder("alone"), RunFolder("stopped here")
@@ -147,7 +146,7 @@ def test_two_processes_cannot_train_in_one_folder():
         assert "Another process" in cli("resume", run.path, "trainer.max_steps=2", status=2).stderr
 
 
-@posix
+@not_on_windows("it cannot limit the size of a file")
 def test_a_full_disk_leaves_the_previous_checkpoint_whole():
     import resource
 

@@ -8,7 +8,17 @@ from pathlib import Path
 import psutil
 import pytest
 from PIL import Image
-from running import SMOKE, assert_same_weights, cli, logged_step, start, wait_until
+from running import (
+    SMOKE,
+    WINDOWS,
+    assert_same_weights,
+    cli,
+    logged_step,
+    not_on_windows,
+    press_ctrl_c,
+    start,
+    wait_until,
+)
 
 import cnn_lab
 from cnn_lab.report.ranking import rank
@@ -21,7 +31,6 @@ from cnn_lab.sweeps.launch import run_job
 from cnn_lab.sweeps.sweep import resume_sweep, start_sweep
 from cnn_lab.system.storage import write_csv
 
-posix = pytest.mark.skipif(os.name != "posix", reason="sends POSIX signals")
 SEARCH = [*SMOKE, "optimizer.lr=tag(log,interval(1e-6,1e-2))", "loss=softmax,weighted"]
 SEARCH += ["loss.pos_weight=interval(1,4)", "search.trials=8", "trainer.max_epochs=5"]
 
@@ -50,7 +59,6 @@ def test_four_losses_leave_four_runs_equal_to_runs_alone():
     assert_same_weights(sweep.job(3).last_checkpoint, alone.last_checkpoint)
 
 
-@posix
 def test_a_killed_sweep_resumes_to_the_same_leaderboard():
     words = ["-m", *SMOKE, "optimizer.lr=1e30,0.003,0.001", "seed=0,1", "trainer.max_epochs=8"]
     cli(*words, "hydra.sweep.dir=alone", status=1)
@@ -70,7 +78,6 @@ def test_a_killed_sweep_resumes_to_the_same_leaderboard():
     assert sweep.job(2).result_file.stat().st_mtime_ns == finished
 
 
-@posix
 def test_joblib_jobs_save_on_a_signal_and_resume():
     words = [*SMOKE, "trainer.max_epochs=40"]
     sweep = SweepFolder("s")
@@ -83,9 +90,9 @@ def test_joblib_jobs_save_on_a_signal_and_resume():
         "hydra.sweep.dir=s",
     )
     wait_until(lambda: logged_step(sweep.job(0)) and logged_step(sweep.job(1)), process)
-    process.send_signal(signal.SIGTERM)
+    press_ctrl_c(process) if WINDOWS else process.terminate()
     printed = process.communicate()[0]
-    assert process.returncode == 143, printed
+    assert process.returncode == (130 if WINDOWS else 143), printed
     assert [sweep.job(number).result.status for number in (0, 1)] == ["interrupted"] * 2
     assert not sweep.job(2).started
     assert cli("resume", "s").stderr == ""
@@ -185,12 +192,11 @@ def test_different_data_is_not_ranked():
     assert [row.rank for row in board.rows] == [None, None]
 
 
-@posix
 def test_a_search_prunes_and_resumes_to_the_same_trials():
     alone, sweep = sweep_here(*SEARCH), SweepFolder("stopped")
     process = start("-m", *SEARCH, "hydra.sweep.dir=stopped")
     wait_until(lambda: logged_step(sweep.job(4)), process)
-    process.send_signal(signal.SIGINT)
+    press_ctrl_c(process)
     assert "cnn-lab resume stopped" in process.communicate()[0]
     assert "cnn-lab repeat stopped" in cli("resume", "stopped").stdout
 
@@ -222,7 +228,7 @@ def test_a_job_that_is_submitted_twice_trains_once():
     assert sweep.job(0).result.resumes == []
 
 
-@posix
+@not_on_windows("it has no SIGUSR2")
 def test_submitits_warning_saves_and_requeues_a_job_on_two_devices():
     words = [*SMOKE, "trainer.max_epochs=12", "trainer.devices=2", "trainer.accelerator=cpu"]
     process = start("-m", *words, "hydra/launcher=submitit_local", "hydra.sweep.dir=s")
