@@ -24,6 +24,8 @@ from cnn_lab.system.errors import UserError
 if not hardware.runs_kernels():
     pytest.skip("the fast path is off on this machine", allow_module_level=True)
 
+from test_kernel_safety import intercept, run_between_guards
+
 from cnn_lab.fast import operations, passes
 from cnn_lab.fast.kernels import dense, fourier, pooling
 from cnn_lab.fast.kernels.direct import DirectConv
@@ -149,7 +151,8 @@ def random_network(rng):
 
 
 @pytest.mark.parametrize("seed", range(SEEDS))
-def test_random_networks_equal_their_plain_modules(seed):
+def test_random_networks_equal_their_plain_modules(seed, monkeypatch):
+    intercept(monkeypatch, run_between_guards)
     rng = random.Random(seed)
     network, images = random_network(rng)
     network.train(seed % 4 > 0)
