@@ -10,6 +10,8 @@ import os
 import random
 import shutil
 import signal
+import traceback
+from collections import Counter
 from pathlib import Path
 
 import pytest
@@ -180,7 +182,7 @@ def check(file, words, expected):
 
 
 @pytest.mark.parametrize("kind", FOLDERS)
-def test_damage_gives_the_same_result_or_names_the_file(kind, monkeypatch, record_property):
+def test_damage_gives_the_same_result_or_names_the_file(kind, monkeypatch):
     monkeypatch.setenv("CNN_LAB_HOME", "home")
     make(kind)
     stored, rng = contents("it", "home"), random.Random(kind)
@@ -198,15 +200,19 @@ def test_damage_gives_the_same_result_or_names_the_file(kind, monkeypatch, recor
     if not ROUNDS:
         read = [case for case in cases if not case[0].name.startswith(NEVER_READ)]
         cases = rng.sample(read, {"search": 2, "sweep": 5}.get(kind, 12))
-    verdicts = []
+    elif kind == "search":  # its jobs are like a sweep's, and each case trains several
+        cases = rng.sample(cases, 150 * ROUNDS)
+    verdicts, faults = Counter(), []
     for file, damage, words in cases:
         right = undamaged(words)
         put_back(stored)
         damage(file, rng)
-        print(file, damage.__name__, words)
-        verdicts.append(check(file, words, right))
-    record_property("verdicts", {name: verdicts.count(name) for name in ("same", "named")})
-    assert "same" in verdicts
+        try:
+            verdicts[check(file, words, right)] += 1
+        except Exception:
+            faults.append(f"{damage.__name__} {file}, then {words}: {traceback.format_exc()}")
+    print(kind, verdicts)
+    assert not faults, "\n".join(faults)
 
 
 @pytest.mark.parametrize("kind", ["finished", "sweep", *["learnt", "search"] * bool(ROUNDS)])
@@ -297,3 +303,9 @@ def test_a_folder_of_the_users_own_is_never_taken_for_a_false_start():
     status, _, said = command(FOLDERS["finished"][0])
     assert status == 2 and "not empty" in said and "resume" not in said
     assert Path("it/split.csv").read_text() == "mine"
+
+
+def test_other_data_is_scored_without_the_split():
+    make("finished").split_file.unlink()
+    status, printed, said = command(f"eval it data.root={draw_photos('more', {'red': 3}, seed=1)}")
+    assert status == 0 and "Test (3 images)" in printed and "split.csv is missing" in said

@@ -370,6 +370,20 @@ def test_the_cache_of_a_deleted_folder_goes_on_its_own_machine(
     assert len(list(home.rglob("*.pixels"))) == left
 
 
+def test_a_cache_in_use_is_never_removed(tmp_path, home):
+    root = make(tmp_path / "old", "a", "b")
+    training = load(root)
+    (in_use,) = home.rglob("*.pixels")
+    shutil.rmtree(root)
+    load(make(root, "c", "d"))  # as on a machine that has other data under that path
+    shutil.rmtree(root)
+    load(make(tmp_path / "new", "a", "b"))  # as on one that has none
+    assert in_use.exists()
+    del training
+    load(make(tmp_path / "newer", "a", "b"))
+    assert not in_use.exists()
+
+
 BUILD = """
 import itertools, os, sys
 from cnn_lab.data import cache, sources

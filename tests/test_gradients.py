@@ -1,6 +1,6 @@
 """Random networks have the gradients that float64 gives, which finds the libraries' own bugs.
 
-docs/fast-path.md shows how to run more of them, and on each instruction set.
+docs/architecture.md shows how to run more of them, and on each instruction set.
 """
 
 import copy

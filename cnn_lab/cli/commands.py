@@ -19,6 +19,7 @@ from cnn_lab.system.errors import UserError, suggest
 from cnn_lab.system.process import importing_torch
 from cnn_lab.system.ranks import is_writer
 from cnn_lab.system.text import shown
+from cnn_lab.training.limits import check_model, has_large_images
 from cnn_lab.training.resume import resume
 
 
@@ -68,6 +69,8 @@ def describe_command(arguments: Namespace) -> int:
 
     from cnn_lab.data.prepare import prepare
 
+    if has_large_images(settings):  # otherwise a slip in the data is reported sooner
+        check_model(settings, training=False)
     settings, dataset = prepare(settings)
 
     with importing_torch():

@@ -21,7 +21,7 @@ from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 
-from cnn_lab.data.home import only_if_idle, writing
+from cnn_lab.data.home import mark_in_use, only_if_idle, remove_unused, writing
 from cnn_lab.data.images import THUMBNAIL, Decoded, Decoding, decode_many
 from cnn_lab.data.images.pixels import NeedsBands
 from cnn_lab.data.images.scale import NeedsRange, Range
@@ -272,6 +272,8 @@ def _remove_orphans(caches: Path) -> None:
             gone = not Path(os.fsdecode(source)).exists()
             if gone if machine == platform.node().encode() else unused:
                 with only_if_idle(record.parent):
+                    for file in list(record.parent.glob("*.pixels")):
+                        remove_unused(file)
                     shutil.rmtree(record.parent)
 
 
@@ -279,8 +281,8 @@ def _remove_all_but(keep: Path) -> None:
     patterns = ("*.pixels", "*.thumbnails", ".*.partial")
     for file in [file for pattern in patterns for file in keep.parent.glob(pattern)]:
         if file.stem != keep.stem:
-            with suppress(OSError):  # Windows keeps a file that another job has mapped
-                file.unlink()
+            with suppress(OSError):  # a job is still training on it
+                remove_unused(file)
 
 
 def check_room(folder: Path, count: int, size: Size) -> None:
@@ -294,9 +296,11 @@ def check_room(folder: Path, count: int, size: Size) -> None:
 
 def _mapped(file: Path, count: int, size: Size) -> np.ndarray:
     shape = (count, *size.shape)
-    return (
-        np.asarray(np.memmap(file, np.uint8, "r", shape=shape)) if count else np.empty(shape, "B")
-    )
+    if not count:
+        return np.empty(shape, np.uint8)
+    with file.open("rb") as opened:
+        mark_in_use(opened)
+        return np.asarray(np.memmap(opened, np.uint8, "r", shape=shape))
 
 
 def _joined(root: Path, path: str) -> str:

@@ -14,7 +14,7 @@ from typing import BinaryIO
 
 import numpy as np
 
-from cnn_lab.data.home import writing
+from cnn_lab.data.home import only_if_idle, writing
 from cnn_lab.system.console import progress_bar
 from cnn_lab.system.storage import data_home
 
@@ -102,5 +102,5 @@ def _make_room(own: Path, needed: int) -> None:
     for status, file in sorted(others, key=lambda other: -other[0].st_mtime):
         total += status.st_size
         if total > MAX_BYTES:
-            with suppress(OSError):
+            with suppress(OSError), only_if_idle(file):
                 file.unlink()

@@ -1,13 +1,18 @@
 """Making something in the data home, safely."""
 
 import shutil
+import sys
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
+from typing import BinaryIO
 
 import filelock
 
 from cnn_lab.system.errors import UserError
+
+if sys.platform != "win32":  # which by itself keeps a file that is in use
+    import fcntl
 
 
 @contextmanager
@@ -31,6 +36,21 @@ def only_if_idle(target: Path) -> AbstractContextManager[object]:
 
 def _lock(target: Path) -> filelock.BaseFileLock:
     return filelock.FileLock(target.with_name(f".{target.name}.lock"))
+
+
+def mark_in_use(file: BinaryIO) -> None:
+    """The mark lasts while the file is open or mapped, and other machines see it over NFS."""
+    if sys.platform != "win32":
+        with suppress(OSError):  # without locks, `remove_unused` removes nothing
+            fcntl.flock(file, fcntl.LOCK_SH)
+
+
+def remove_unused(path: Path) -> None:
+    """It raises an `OSError` if the file is in use. Over NFS, removing it would crash that job."""
+    if sys.platform != "win32":
+        with path.open("r+b") as file:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    path.unlink()
 
 
 @contextmanager

@@ -59,12 +59,16 @@ def _normalize_for(settings: Settings, dataset: Dataset) -> str:
     return "dataset" if dataset.extents and settings.data.range != "per_image" else "per_image"
 
 
-def _side_for(settings: Settings) -> int:
-    source = read_source(settings.data, Size.of(32))
+def listed_for_training(data: DataSettings) -> int:
+    """The training images before any is opened or set aside for validation."""
+    source = read_source(data, Size.of(32))
     if isinstance(source, Files):
-        images = source.training_images or sum(f.split == "train" for f in source.list(()).files)
-    else:
-        images = source.counts["train"]
+        return source.training_images or sum(f.split == "train" for f in source.list(()).files)
+    return source.counts["train"]
+
+
+def _side_for(settings: Settings) -> int:
+    images = listed_for_training(settings.data)
     side = next((side for most, side in SIDES.items() if images <= most), SMALLEST_SIDE)
     return round(side / settings.model.patch_side) * settings.model.patch_side
 

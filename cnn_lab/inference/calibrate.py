@@ -23,8 +23,8 @@ def calibrate(model: Model, dataset: Dataset) -> dict[SplitName, Scored]:
     logits = model.held_out_logits(dataset)
     if "val" not in logits or not logits["val"].isfinite().all():
         return model.evaluate(dataset, logits)
-    clean = ~dataset.leaked("val")
-    clean |= not clean.any()
+    leaked = dataset.leaked("val")
+    clean = ~leaked if leaked.any() and not leaked.all() else slice(None)  # a slice copies nothing
     rows, held_out = dataset.rows_of("val")[clean], logits["val"][clean]
     labels = dataset.labels[rows]
     calibration = model.calibration = Calibration(

@@ -33,7 +33,8 @@ from cnn_lab.settings.training import TestViews
 from cnn_lab.system.devices import choose_device, exact_arithmetic, has_bf16
 from cnn_lab.system.errors import UserError
 from cnn_lab.task.calibration import out_of_fold_thresholds
-from cnn_lab.task.losses import Loss
+from cnn_lab.task.losses import Loss, in_blocks
+from cnn_lab.task.metrics import finite
 from cnn_lab.task.summary import summarise
 
 BATCH_PIXELS = 2**18
@@ -120,7 +121,12 @@ class Model:
         """How likely each answer is to be right. Of several labels, the closest call counts."""
         if self.task.multi_label:
             return leads.abs().amin(1).sigmoid()
-        return self.probabilities(leads).amax(1)
+        return self.confidences(leads)
+
+    def confidences(self, logits: Tensor, dtype: torch.dtype = torch.float32) -> Tensor:
+        """The probability of each image's likeliest class."""
+        blocks = (some.nan_to_num().to(dtype) for (some,) in in_blocks(logits))
+        return torch.cat([self.probabilities(some).amax(1) for some in blocks])
 
     # Scoring a data set.
 
@@ -179,14 +185,14 @@ class Model:
     def _scores(self, dataset: Dataset, rows: np.ndarray, logits: Tensor, leads: Tensor) -> Scores:
         labels, groups = dataset.labels[rows], np.array(dataset.group_names(rows))
         scores: Scores = self.loss.score(logits, torch.from_numpy(labels), leads)
-        score, decisive = scores[self.task.metric], leads.nan_to_num().numpy()
+        score, decisive = scores[self.task.metric], finite(leads.numpy())
         return scores | summarise(self.task, logits.numpy(), labels, groups, score, decisive)
 
     def predicted(self, dataset: Dataset, scored: dict[SplitName, Scored]) -> Iterator[Predicted]:
         """The rows of `predictions.csv`."""
         for split, (_, logits, leads) in scored.items():
             answers = self.task.decide(leads.numpy())
-            chances = self.probabilities(logits).amax(1).tolist()
+            chances = self.confidences(logits).tolist()
             for row, answer, chance in zip(dataset.rows_of(split), answers, chances, strict=True):
                 label, predicted = dataset.label_names(row), self.task.names(answer)
                 yield Predicted(dataset.path(row), split, label, predicted, chance)

@@ -15,14 +15,21 @@ from cnn_lab.runs.folder import RunFolder
 from cnn_lab.runs.split import SCORED, SplitRow, scored_rows
 from cnn_lab.settings import Settings
 from cnn_lab.settings.data import DataSettings
-from cnn_lab.system.errors import UserError
+from cnn_lab.system.console import stderr
+from cnn_lab.system.errors import DamagedFile, UserError
 
 
 def find_own(run: RunFolder, stored: Settings, data: DataSettings) -> Dataset | None:
     """The run's validation and test images if `data` is its own, maybe in a new place."""
     if _source_keys(data) == _source_keys(stored.data):
         return load_own(run, stored, data)
-    recorded, result = run.read_split() or [], run.result
+    try:
+        recorded, result = run.read_split() or [], run.result
+    except DamagedFile as damage:
+        if run.split_file.exists():
+            raise
+        stderr.print(f"{damage}\nWithout it, the run's own images go unnoticed.", style="yellow")
+        return None
     source = read_source(data, stored.model.size)
     if isinstance(source, Files) != bool(recorded):  # only files have a `split.csv`
         return None
@@ -46,11 +53,6 @@ def find_own(run: RunFolder, stored: Settings, data: DataSettings) -> Dataset | 
 def load_own(run: RunFolder, stored: Settings, data: DataSettings) -> Dataset:
     """The images that the run scores, as they are now. Its notes say what has changed."""
     recorded, result = run.read_split(), run.result
-    if recorded is None and isinstance(read_source(data, stored.model.size), Files):
-        raise UserError(
-            f"{run.split_file} is missing, so the run's validation images are unknown. "
-            "Restore it, or score other data with data=folder data.root=DIR."
-        )
     dataset = load_stored(run, data, stored.model.size, recorded, follow_changes=True)
     if recorded is None:
         dataset.require_counts({split: result.counts[split] for split in SCORED})
@@ -67,7 +69,8 @@ def _has_most(source: Files, stored: Settings, data: DataSettings, rows: list[Sp
 
 def count_trained_on(run: RunFolder, stored: Settings, other: Dataset) -> int:
     """How many of `other`'s images are copies of the run's training images."""
-    training = [row for row in run.read_split() or [] if row.split == "train"]
+    recorded = run.read_split() if run.split_file.exists() else None
+    training = [row for row in recorded or [] if row.split == "train"]
     if training and training[0].digest is None:
         with suppress(UserError):  # the images may have gone
             training = load_dataset(

@@ -8,6 +8,7 @@ from cnn_lab.data.copies import Copies
 from cnn_lab.data.dataset import Dataset
 from cnn_lab.data.neighbours import Neighbours
 from cnn_lab.runs.predictions import Problem, Suspect
+from cnn_lab.task.metrics import finite
 
 OUTLIER_NEIGHBOURS = 5
 OUTLIER_SPREADS = 3.0  # beyond the median, in robust standard deviations
@@ -18,7 +19,7 @@ def audit(
 ) -> list[Suspect]:
     """From out-of-fold logits, in the order of the training rows. The likeliest come first."""
     task, rows = dataset.task, dataset.splits["train"]
-    logits = np.nan_to_num(logits)
+    logits = finite(logits)
     answers = task.decide(logits)
 
     def above(scores: np.ndarray, limit: float, problem: Problem) -> Iterator[Suspect]:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import torch
 from PIL import Image
 
 from cnn_lab.data.dataset import Dataset
@@ -13,6 +14,7 @@ from cnn_lab.inference.model import Model, Scored
 from cnn_lab.report.photos import photos
 from cnn_lab.runs.result import Scores
 from cnn_lab.runs.split import SplitName
+from cnn_lab.task.metrics import finite
 
 MOST_CLASSES = 1000
 MOST_IN_MATRIX = 25
@@ -38,10 +40,11 @@ class Mistake:
 class Breakdown:
     def __init__(self, model: Model, dataset: Dataset, split: SplitName, scored: Scored) -> None:
         self.model, self.dataset = model, dataset
-        self.leads, self.rows = scored.leads.nan_to_num().numpy(), dataset.rows_of(split)
+        self.leads, self.rows = finite(scored.leads.numpy()), dataset.rows_of(split)
         self.labels = dataset.labels[self.rows]
-        self.chances = model.probabilities(scored.logits.nan_to_num().double()).numpy()
-        self.wrong = dataset.task.mistakes(self.leads, self.chances, self.labels)
+        self.logits = scored.logits
+        confidences = model.confidences(scored.logits, torch.float64).numpy()
+        self.wrong = dataset.task.mistakes(self.leads, confidences, self.labels)
         """Each image with a wrong answer, and the class in question. The most confident first."""
 
     def matrix(self) -> np.ndarray | None:
@@ -66,16 +69,17 @@ class Breakdown:
         batches = zip(model.batches(rows), model.batches(chosen), strict=True)
         heats = [grad_cam(model, dataset.pixels[some], said.tolist()) for some, said in batches]
         pictures = photos(dataset, model.settings.data, rows.tolist())
+        probabilities = model.probabilities(self.logits[places].nan_to_num().double())
         return [
             Mistake(
                 picture,
                 glow(heat),
                 dataset.classes[index],
-                float(self.chances[place, index]),
+                float(chances[index]),
                 dataset.label_names(row),
                 dataset.path(row),
             )
-            for place, row, index, picture, heat in zip(
-                places, rows, chosen, pictures, np.concatenate(heats), strict=True
+            for chances, row, index, picture, heat in zip(
+                probabilities, rows, chosen, pictures, np.concatenate(heats), strict=True
             )
         ]

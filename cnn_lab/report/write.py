@@ -83,6 +83,8 @@ def _write_run_page(run: RunFolder, page: Path, trust_code: bool) -> bool:
         from cnn_lab.report.run_page import run_page, sections
     model, dataset, scored = None, None, {}
     try:
+        if run.result.best_epoch and not run.best_checkpoint.exists():
+            raise UserError(f"{run.best_checkpoint} is missing.")  # the scores are of those weights
         model = Model(run, settings)
         dataset = load_own(run, settings, settings.data)
         scored = model.evaluate(dataset)

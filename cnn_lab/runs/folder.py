@@ -91,7 +91,10 @@ class RunFolder:
 
     def damaged(self, file: Path) -> DamagedFile:
         problem = "damaged" if file.exists() else "missing"
-        return DamagedFile(f"{file} is {problem}. Repair it with: {self.command('resume')}", file)
+        remedy = f"Repair it with: {self.command('resume')}"
+        if self.best_checkpoint.exists() and not self.last_checkpoint.exists():
+            remedy = "Restore it from a backup."
+        return DamagedFile(f"{file} is {problem}. {remedy}", file)
 
     def create(self, settings: Settings, split: list[SplitRow]) -> None:
         self.path.mkdir(exist_ok=True)

@@ -1,7 +1,7 @@
 """The losses. Each takes class indices, or soft or multi-hot targets."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import cached_property
 
 import numpy as np
@@ -12,7 +12,10 @@ from torch import Tensor, nn
 from cnn_lab.settings.training import AnyLoss, CustomLoss, WeightedLoss
 from cnn_lab.system.errors import UserError, suggest
 from cnn_lab.task.custom_loss import OwnLoss
+from cnn_lab.task.metrics import finite
 from cnn_lab.task.tasks import Task
+
+BLOCK_LOGITS = 2**22
 
 
 class Loss(nn.Module):
@@ -76,10 +79,19 @@ class Loss(nn.Module):
     ) -> dict[str, float | None]:
         """The loss, which is None if it is not finite, and the task's metrics."""
         device = self.pos_weight.device
-        loss = float(self(logits.to(device), labels.to(device)))
-        decisive = None if leads is None else leads.nan_to_num().numpy()
+        loss = sum(
+            len(some) / len(logits) * float(self(some.to(device), theirs.to(device)))
+            for some, theirs in in_blocks(logits, labels)
+        )
+        decisive = None if leads is None else finite(leads.numpy())
         metrics = self.task.score(logits.numpy(force=True), labels.numpy(force=True), decisive)
         return {"loss": loss if math.isfinite(loss) else None, **metrics}
+
+
+def in_blocks(logits: Tensor, *others: Tensor) -> Iterator[tuple[Tensor, ...]]:
+    """Some images at a time, so that the copies which a calculation makes stay small."""
+    images = max(1, BLOCK_LOGITS // logits.shape[1])
+    return zip(*(each.split(images) for each in (logits, *others)), strict=True)
 
 
 def as_targets(logits: Tensor, labels: Tensor) -> Tensor:

@@ -31,6 +31,12 @@ class Metric(NamedTuple):
     """Where it is a mean over the classes, the figure of each class that it averages."""
 
 
+def finite(logits: np.ndarray) -> np.ndarray:
+    """As `nan_to_num`, but with no copy where none is needed: many classes make these large."""
+    extremes = [logits.min(initial=0), logits.max(initial=0)]
+    return logits if np.isfinite(extremes).all() else np.nan_to_num(logits)
+
+
 def accuracy(answers: Answers) -> float:
     return 100 * int(answers.tally.found.sum()) / len(answers.labels)
 

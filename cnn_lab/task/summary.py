@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from cnn_lab.task.metrics import METRICS
+from cnn_lab.task.metrics import METRICS, finite
 from cnn_lab.task.tasks import Task
 
 Z = 1.96  # standard errors in half of a 95% interval
@@ -20,7 +20,7 @@ def summarise(
     leads: np.ndarray | None = None,
 ) -> dict[str, Any]:
     """`score` is the task's metric on these images, and `groups` says which belong together."""
-    logits = np.nan_to_num(logits)
+    logits = finite(logits)
     classes = _by_class(task, logits, logits if leads is None else leads, labels)
     parts = [(score, len(labels))]
     if figure := METRICS[task.metric].mean_of:

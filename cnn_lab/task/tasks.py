@@ -9,7 +9,7 @@ import numpy as np
 
 from cnn_lab.settings.training import AnyLoss, AutoLoss, SoftmaxLoss, WeightedLoss
 from cnn_lab.system.errors import UserError
-from cnn_lab.task.metrics import METRICS, Answers, Tally, average_precisions
+from cnn_lab.task.metrics import METRICS, Answers, Tally, average_precisions, finite
 
 UNEVEN = 10  # the largest class over the smallest, from which accuracy hides the rare ones
 
@@ -81,7 +81,7 @@ class Task(ABC):
 
     @abstractmethod
     def mistakes(
-        self, logits: np.ndarray, probabilities: np.ndarray, labels: np.ndarray
+        self, logits: np.ndarray, confidences: np.ndarray, labels: np.ndarray
     ) -> list[tuple[int, int]]:
         """Each wrong answer as an image's place and a class, the most confident first."""
 
@@ -110,7 +110,7 @@ class Task(ABC):
         self, logits: np.ndarray, labels: np.ndarray, leads: np.ndarray | None = None
     ) -> dict[str, float]:
         """Each metric, in percent. `leads` are the logits less any thresholds."""
-        logits = np.nan_to_num(logits)
+        logits = finite(logits)
         answers = Answers(logits, labels, self.tally(logits if leads is None else leads, labels))
         return {name: METRICS[name].measure(answers) for name in self.metrics}
 
@@ -158,10 +158,10 @@ class SingleLabel(Task):
         return Tally(self.counts(labels), self.counts(given), self.counts(labels[given == labels]))
 
     def mistakes(
-        self, logits: np.ndarray, probabilities: np.ndarray, labels: np.ndarray
+        self, logits: np.ndarray, confidences: np.ndarray, labels: np.ndarray
     ) -> list[tuple[int, int]]:
         given = self.decide(logits)
-        order = np.argsort(-probabilities.max(1), kind="stable")
+        order = np.argsort(-confidences, kind="stable")
         return [(place, given[place]) for place in order if given[place] != labels[place]]
 
     def disagreement(self, logits: np.ndarray, labels: np.ndarray) -> np.ndarray:
@@ -231,7 +231,7 @@ class MultiLabel(Task):
         return Tally(self.counts(labels), self.counts(given), self.counts(given & (labels > 0)))
 
     def mistakes(
-        self, logits: np.ndarray, probabilities: np.ndarray, labels: np.ndarray
+        self, logits: np.ndarray, confidences: np.ndarray, labels: np.ndarray
     ) -> list[tuple[int, int]]:
         """Only an image's worst label counts."""
         errors = np.where(labels > 0, -logits, logits)

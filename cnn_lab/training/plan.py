@@ -18,6 +18,7 @@ from cnn_lab.system.devices import choose_device, has_bf16
 from cnn_lab.system.errors import UserError
 from cnn_lab.system.hardware import available_cores, cpu_name, usable_threads
 from cnn_lab.training import cluster
+from cnn_lab.training.limits import check_model
 from cnn_lab.training.loggers import LoggerFactory, logger_factory
 
 
@@ -43,6 +44,8 @@ def make_plan(
     cluster.check(trainer)
     device = choose_device(trainer.accelerator, trainer.devices)
     earlier = stored.result if stored and stored.started else Result()
+    loggers = [logger_factory(name, given) for name, given in settings.loggers.items()]
+    check_model(settings)
     settings, dataset = prepare(settings, stored, in_sweep)
     if trainer.patience and not len(dataset.splits["val"]):
         raise UserError("trainer.patience needs validation data. Set data.val_fraction=0.1.")
@@ -52,7 +55,7 @@ def make_plan(
         length=Length.of(settings, dataset),
         device=device,
         environment=_environment(trainer, device, earlier.environment, cores),
-        loggers=[logger_factory(name, given) for name, given in settings.loggers.items()],
+        loggers=loggers,
     )
 
 
