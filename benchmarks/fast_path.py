@@ -12,6 +12,11 @@ import time
 from functools import partial
 from pathlib import Path
 
+from cnn_lab.system import process
+
+process.allow_tuning()  # as the command does, before torch is imported
+# ruff: noqa: E402
+
 import torch
 import torch.nn.functional as F
 import yaml
@@ -20,7 +25,6 @@ from cnn_lab.fast.accelerate import accelerate
 from cnn_lab.network import Network
 from cnn_lab.settings.model import ModelSettings, named
 from cnn_lab.settings.training import Adam
-from cnn_lab.system import process
 from cnn_lab.system.hardware import available_cores, cpu_name, native_bf16
 from cnn_lab.training.optimizers import build_optimizer
 
@@ -100,7 +104,6 @@ def compare(model, batch, bf16):
 
 
 def main(precision=None, *parts):
-    process.allow_tuning()
     with process.importing_torch():
         torch.set_num_threads(available_cores())
     precision = precision or ("bf16" if native_bf16() else "fp32")

@@ -20,6 +20,9 @@ def allow_tuning() -> None:
     """Let `importing_torch` tune this process, because it belongs to cnn-lab alone."""
     global _allowed
     _allowed = True
+    if os.name == "nt":  # these are in milliseconds, and are read when torch is imported
+        os.environ.setdefault("MIMALLOC_PURGE_DELAY", "10000")  # keep freed tensors' pages
+        os.environ.setdefault("KMP_BLOCKTIME", "1")  # stay awake until the next kernel
     # Beside a busy program, a thread that spins as it waits takes the core from the one it awaits.
     os.environ.setdefault("OMP_WAIT_POLICY", "passive")  # read once, when torch is imported
 
