@@ -10,10 +10,12 @@ from cnn_lab.fast.kernels import batch_norm, convolution, dense, pixels, pooling
 from cnn_lab.fast.kernels.lrn import Response
 from cnn_lab.fast.kernels.pooling import Geometry, Window
 from cnn_lab.fast.kernels.products import paired
+from cnn_lab.fast.kernels.tiles import Sliding
 from cnn_lab.network import layers, network
 
 Operation = Callable[[Tensor], Tensor]
 
+MAX_POOL_KERNEL = 5
 MAX_FP32_MULTIPLICATIONS = 2**23  # in a smaller dense layer, bf16 saves less than rounding costs
 
 
@@ -49,13 +51,17 @@ class Conv:
 
     def __call__(self, x: Tensor) -> Tensor:
         block, dtype = self.block, precision()
+        (out, before, _), filters = block.sliding, block.weight.permute(0, 2, 3, 1)
         if block.stride == block.groups == 1:
-            out, (before, _), _ = block.sliding
-            geometry = Geometry(block.kernel, out, before, self.window)
+            geometry = Geometry(block.kernel, out, before[0], self.window)
             threads = torch.get_num_threads()
             if method := convolution.choose(x.shape, len(block.weight), geometry, dtype, threads):
-                return method(x.to(dtype), block.weight.permute(0, 2, 3, 1), block.bias, geometry)
-        x = _channels_first(block.convolve, x)
+                return method(x.to(dtype), filters, block.bias, geometry)
+        sliding, given = Sliding(block.kernel, block.stride, before, out), x.to(native_precision())
+        if method := convolution.choose_other(given, len(filters), block.groups, sliding):
+            x = method(given, filters.contiguous(), block.bias)
+        else:
+            x = _channels_first(block.convolve, x)
         return pooling.LrnPool.apply(x, None, self.window) if self.window else x
 
 
@@ -77,10 +83,9 @@ class BatchNorm:
 
     def __call__(self, x: Tensor) -> Tensor:
         norm = self.norm
-        # One value has no variance. Weight averaging and fine-tuning callbacks change the settings.
-        if x.numel() == x.shape[3] or norm.momentum is None or not norm.track_running_stats:
+        if not batch_norm.suits(x, norm):
             return layers.ACTIVATIONS[self.activation](_channels_first(norm, x))
-        return batch_norm.BatchNorm.apply(x, norm.weight, norm.bias, norm, self.activation)
+        return batch_norm.BatchNorm.apply(x, norm.weight, norm.bias, norm, self.activation, None)
 
 
 @dataclass(frozen=True)
@@ -99,7 +104,7 @@ class Dense:
 
     def __call__(self, x: Tensor) -> Tensor:
         block, x = self.block, x.flatten(1)
-        dtype = torch.bfloat16 if paired(precision()) else torch.float32
+        dtype = native_precision()
         if dense.suits(len(x), len(block.weight), x.shape[1], dtype):
             x = dense.Dense.apply(x.to(dtype).contiguous(), block.weight)
             return block.finish(x if block.bias is None else x + block.bias)
@@ -157,6 +162,11 @@ class Plain:
 
 def precision() -> torch.dtype:
     return torch.bfloat16 if torch.is_autocast_enabled("cpu") else torch.float32
+
+
+def native_precision() -> torch.dtype:
+    """fp32 also where bf16 is asked for, but would have to be emulated."""
+    return torch.bfloat16 if paired(precision()) else torch.float32
 
 
 def _channels_first(forward: Operation, x: Tensor) -> Tensor:

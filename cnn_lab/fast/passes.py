@@ -7,6 +7,7 @@ from torch import nn
 
 from cnn_lab.fast import operations as op
 from cnn_lab.fast import transformer
+from cnn_lab.fast.backbone import Backbone
 from cnn_lab.fast.kernels.functions import ACTIVATIONS as JOINABLE
 from cnn_lab.fast.kernels.lrn import Response
 from cnn_lab.fast.kernels.pooling import Window
@@ -16,7 +17,6 @@ from cnn_lab.network import Network, chains, layers
 from cnn_lab.network.pretrained import Pretrained
 
 MONOTONIC = ("relu", "leaky_relu")
-MAX_POOL_KERNEL = 5
 MAX_LRN_CHANNELS = 512
 MAX_LRN_RADIUS = 8
 
@@ -58,7 +58,7 @@ def _lower(blocks: Iterable[nn.Module]) -> Iterator[Operation]:
                     yield op.BatchNorm(block.norm)
             case layers.BatchNorm() if len(block.in_shape) == 3:
                 yield op.BatchNorm(block.norm)
-            case layers.Pool(kind="max_pool") if block.kernel <= MAX_POOL_KERNEL:
+            case layers.Pool(kind="max_pool") if block.kernel <= op.MAX_POOL_KERNEL:
                 out, before, _ = block.sliding
                 yield op.LrnPool(None, Window(block.kernel, block.stride, before, out))
             case layers.Lrn(settings=lrn) if (
@@ -71,6 +71,8 @@ def _lower(blocks: Iterable[nn.Module]) -> Iterator[Operation]:
                 yield op.Dropout(block)
             case Pretrained() if transformer.suits(block):
                 yield FrozenTransformer(block)
+            case Pretrained() if block.lr_scale > 0:
+                yield Backbone(block)
             case layers.Activation():
                 pass
             case _:  # these apply their activation themselves

@@ -1,122 +1,227 @@
-"""Batch normalisation joined with the activation after it, and sums over each channel."""
+"""Batch normalisation joined with the sum and the activation after it, and sums over each channel.
 
-from collections.abc import Callable
+The kernels take maps as (pixel, channel), so one serves every size of map.
+"""
+
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from cnn_lab.fast.kernels.bounds import expect
+from cnn_lab.fast.kernels.bounds import expect, expect_at_least
 from cnn_lab.fast.kernels.compiler import kernel
-from cnn_lab.fast.kernels.functions import ACTIVATIONS
-from cnn_lab.fast.kernels.vectors import THREAD, THREADS, Array, Cell, Value, grid, loop, share
+from cnn_lab.fast.kernels.functions import ACTIVATIONS, inverse_root
+from cnn_lab.fast.kernels.vectors import (
+    FLOATS,
+    LANES,
+    THREAD,
+    THREADS,
+    Array,
+    Cell,
+    clamp,
+    grid,
+    loop,
+    scratch,
+    share,
+    where,
+    words,
+)
+
+BLOCK = 16  # the pixels that pass a vector of channels while its constants are in registers
+SAMPLES = 8
+MEAN, SCALE, BIAS, ROOT = range(4)  # what is kept of each channel; ROOT is 1/√variance
 
 
-def _sum_up(x: Array, totals: Array, terms: Callable[[Any], tuple[Value, Value]]) -> None:
-    expect(totals, THREADS, 2, x.shape[3])
-    for n in share(x.shape[0]):
-        for y, c in grid(x.shape[1], x.shape[3]):
-            sums = Cell(), Cell()
-            for column in loop(x.shape[2]):
-                for cell, term in zip(sums, terms((n, y, column, c)), strict=True):
-                    cell.value += term
-            for which, cell in enumerate(sums):
-                totals[THREAD, which, c] += cell.value
+def _blocks(x: Array) -> Iterator[tuple[Iterator[Any], Any]]:
+    """This thread's pixels, a few at a time, for each vector of channels."""
+    for block in share((x.shape[0] + (BLOCK - 1)) // BLOCK):
+        for c in loop(x.shape[1], LANES):
+            yield loop(clamp(block * BLOCK + BLOCK, 0, x.shape[0]), start=block * BLOCK), c
+
+
+def _own_totals(x: Array, totals: Array) -> Array:
+    expect(totals, THREADS, 3, x.shape[1])
+    own = scratch(torch.float32, 3, x.shape[1])
+    own.clear()
+    return own
+
+
+def _hand_in(own: Array, totals: Array) -> None:
+    for at in grid(*own.shape):
+        totals[THREAD, *at] = own[at]
+
+
+def _sums(totals: Array, c: Any) -> list[Any]:
+    sums = Cell(), Cell()
+    for thread in loop(THREADS):
+        for which, cell in enumerate(sums):
+            cell.value += totals[thread, which, c]
+    return [cell.value for cell in sums]
 
 
 def _totals(x: Tensor) -> Tensor:
-    return x.new_zeros(torch.get_num_threads(), 2, x.shape[-1], dtype=torch.float32)
+    return x.new_empty(torch.get_num_threads(), 3, x.shape[-1], dtype=torch.float32)
+
+
+def _first_thread() -> Iterator[Any]:
+    return loop(1, start=THREAD)
 
 
 @kernel
-def _moments(x: Array, origin: Array | None, totals: Array) -> None:
-    expect(origin, x.shape[3])
-
-    def terms(at: Any) -> tuple[Value, Value]:
-        value = x[at] - (origin[at[3]] if origin else 0)
-        return value, value * value
-
-    _sum_up(x, totals, terms)
+def _moments(x: Array, totals: Array, *, centred: bool) -> None:
+    """Sums of the values and of their squares, measured from an origin, which comes third."""
+    own = _own_totals(x, totals)
+    expect_at_least(x.shape[0], 1)
+    for c in loop(x.shape[1] * centred, LANES):  # from a typical value, the squares do not cancel
+        samples = [x.shape[0] * (19 * i + 7) // (19 * SAMPLES + 5) for i in range(SAMPLES)]
+        own[2, c] = sum(x[row, c] for row in samples) * (1 / SAMPLES)
+    for rows, c in _blocks(x):
+        origin, total, squares = own[2, c], Cell(), Cell()
+        for row in rows:
+            value = x[row, c] - origin
+            total.value, squares.value = total.value + value, squares.value + value * value
+        own[0, c] += total.value
+        own[1, c] += squares.value
+    _hand_in(own, totals)
 
 
 def channel_sums(x: Tensor) -> Tensor:
-    _moments(x, None, totals := _totals(x))
+    _moments(x.flatten(0, -2), totals := _totals(x), centred=False)
     return totals[:, 0].sum(0)
 
 
 @kernel
-def _normalise(x: Array, affine: Array, out: Array, *, name: str) -> None:
-    """`affine` holds each channel's mean, scale and bias."""
-    expect(affine, 3, x.shape[3])
+def _normalise(
+    x: Array, residual: Any, totals: Any, weight: Array, bias: Array, means: Array,
+    variances: Array, kept: Array, out: Array, *, name: str, eps: float, momentum: float,
+) -> None:  # fmt: skip
+    """By the batch's `totals`, which the running statistics then follow, or else by those."""
+    channels = x.shape[1]
+    for array in (weight, bias, means, variances):
+        expect(array, channels)
+    expect(totals, THREADS, 3, channels)
+    expect(kept, 4, channels)
+    expect(residual, *x.shape)
     expect(out, *x.shape)
-    for n in share(x.shape[0]):
-        for y, column, c in grid(*x.shape[1:]):
-            value = (x[n, y, column, c] - affine[0, c]) * affine[1, c] + affine[2, c]
-            out[n, y, column, c], _ = ACTIVATIONS[name](value)
+    own, count = scratch(torch.float32, 2, channels), words(x.shape[0]).to(FLOATS, "sitofp")
+    for c in loop(channels, LANES):
+        if totals:
+            offset, square = (total * (1 / count) for total in _sums(totals, c))
+            mean, variance = totals[0, 2, c] + offset, square - offset * offset
+            variance = where(variance < 0, 0, variance)
+        else:
+            mean, variance = means[c], variances[c]
+        root = inverse_root(variance + eps)
+        own[MEAN, c], own[SCALE, c] = mean, weight[c] * root
+        for _ in _first_thread():
+            for which, value in enumerate((mean, weight[c] * root, bias[c], root)):
+                kept[which, c] = value
+            if totals:
+                means[c] += (mean - means[c]) * momentum
+                variances[c] += (variance * count * (1 / (count - 1)) - variances[c]) * momentum
+    for rows, c in _blocks(x):
+        mean, scale, shift = own[MEAN, c], own[SCALE, c], bias[c]
+        for row in rows:
+            value = (x[row, c] - mean) * scale + shift + (residual[row, c] if residual else 0)
+            out[row, c], _ = ACTIVATIONS[name](value)
 
 
 @kernel
 def _through_activation(
-    x: Array, affine: Array, grad: Array, out: Array, sums: Array, *, name: str
+    x: Array, result: Any, kept: Array, grad: Array, out: Any, totals: Array, *, name: str
 ) -> None:
-    expect(affine, 3, x.shape[3])
-    expect(grad, *x.shape)
-    expect(out, *x.shape)
-
-    def terms(at: Any) -> tuple[Value, Value]:
-        centred = x[at] - affine[0, at[3]]
-        _, slope = ACTIVATIONS[name](centred * affine[1, at[3]] + affine[2, at[3]])
-        out[at] = inner = grad[at] * slope
-        return inner, inner * centred
-
-    _sum_up(x, sums, terms)
+    """After a sum, the activation is a ReLU, whose slope shows in its `result`."""
+    own = _own_totals(x, totals)
+    expect(kept, 4, x.shape[1])
+    for array in (result, grad, out):
+        expect(array, *x.shape)
+    for rows, c in _blocks(x):
+        mean, scale, shift = kept[MEAN, c], kept[SCALE, c], kept[BIAS, c]
+        total, covariance = Cell(), Cell()
+        for row in rows:
+            centred = x[row, c] - mean
+            _, slope = ACTIVATIONS[name](result[row, c] if result else centred * scale + shift)
+            inner = grad[row, c] * slope
+            if out:
+                out[row, c] = inner
+            total.value, covariance.value = total.value + inner, covariance.value + inner * centred
+        own[0, c] += total.value
+        own[1, c] += covariance.value
+    _hand_in(own, totals)
 
 
 @kernel
-def _through_statistics(x: Array, affine: Array, corrections: Array, grad: Array) -> None:
-    expect(affine, 3, x.shape[3])
-    expect(corrections, 2, x.shape[3])
+def _through_statistics(
+    x: Array, kept: Array, totals: Array, grad: Array, out: Array, weight_grad: Array,
+    bias_grad: Array, *, training: bool,
+) -> None:  # fmt: skip
+    channels = x.shape[1]
+    expect(kept, 4, channels)
+    expect(totals, THREADS, 3, channels)
     expect(grad, *x.shape)
-    for n in share(x.shape[0]):
-        for y, column, c in grid(*x.shape[1:]):
-            correction = corrections[0, c] + corrections[1, c] * (x[n, y, column, c] - affine[0, c])
-            grad[n, y, column, c] = (grad[n, y, column, c] - correction) * affine[1, c]
+    expect(out, *x.shape)
+    expect(weight_grad, channels)
+    expect(bias_grad, channels)
+    own = scratch(torch.float32, 2, channels)
+    each = 1 / words(x.shape[0]).to(FLOATS, "sitofp") if training else 0
+    for c in loop(channels, LANES):
+        (total, covariance), root = _sums(totals, c), kept[ROOT, c]
+        own[0, c], own[1, c] = total * each, covariance * root * root * each
+        for _ in _first_thread():
+            weight_grad[c], bias_grad[c] = covariance * root, total
+    for rows, c in _blocks(x):
+        mean, scale, offset, slope = kept[MEAN, c], kept[SCALE, c], own[0, c], own[1, c]
+        for row in rows:
+            out[row, c] = (grad[row, c] - offset - slope * (x[row, c] - mean)) * scale
 
 
-def _statistics(x: Tensor, norm: Any) -> tuple[Tensor, Tensor]:
-    """The mean and variance to normalise by; in training, the running ones follow them."""
-    if not norm.training:
-        return norm.running_mean, norm.running_var
-    count = x.numel() // x.shape[-1]
-    # Measured from a typical value, the squares do not cancel.
-    origin = x[:, x.shape[1] // 2, x.shape[2] // 2][:16].float().mean(0)
-    _moments(x, origin, totals := _totals(x))
-    offset, square = totals.sum(0) / count
-    mean, variance = origin + offset, (square - offset.square()).clamp(min=0)
-    norm.running_mean.lerp_(mean, norm.momentum)
-    norm.running_var.lerp_(variance * (count / (count - 1)), norm.momentum)
-    norm.num_batches_tracked += 1
-    return mean, variance
+def _rows(*maps: Tensor | None) -> list[Any]:
+    return [None if each is None else each.flatten(0, -2) for each in maps]
+
+
+def suits(x: Tensor, norm: Any) -> bool:
+    # One value has no variance. Weight averaging and fine-tuning callbacks change the settings.
+    return x.numel() > norm.num_features and norm.momentum is not None and norm.track_running_stats
 
 
 class BatchNorm(torch.autograd.Function):
+    """activation(norm(x) + residual). With a residual, the activation is `relu` or `none`."""
+
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor, norm: Any, name: str) -> Tensor:
-        mean, variance = _statistics(x, norm)
-        precision = 1 / (variance + norm.eps)
-        affine = torch.stack([mean, weight * precision.sqrt(), bias])
-        _normalise(x, affine, out := torch.empty_like(x), name=name)
-        ctx.save_for_backward(x, affine, precision)
-        ctx.training, ctx.activation = norm.training, name
+    def forward(
+        ctx: Any,
+        x: Tensor,
+        weight: Tensor,
+        bias: Tensor,
+        norm: Any,
+        name: str,
+        residual: Any = None,
+    ) -> Tensor:
+        totals, kept, out = None, weight.new_empty(4, len(weight)), torch.empty_like(x)
+        if norm.training:
+            _moments(*_rows(x), totals := _totals(x), centred=True)
+            norm.num_batches_tracked.add_(1)
+        learnt = weight, bias, norm.running_mean, norm.running_var
+        options = {"name": name, "eps": norm.eps, "momentum": norm.momentum}
+        _normalise(*_rows(x, residual), totals, *learnt, kept, *_rows(out), **options)
+        ctx.training, ctx.activation, ctx.summed = norm.training, name, residual is not None
+        ctx.save_for_backward(x, kept, out if ctx.summed and name != "none" else None)
         return out
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        x, affine, precision = ctx.saved_tensors
-        out, totals = torch.empty_like(x), _totals(x)
-        _through_activation(x, affine, grad.contiguous(), out, totals, name=ctx.activation)
-        bias_grad, covariance = totals.sum(0)
-        share_of_each = x.shape[3] / x.numel() if ctx.training else 0
-        corrections = torch.stack([bias_grad, covariance * precision]) * share_of_each
-        _through_statistics(x, affine, corrections, out)
-        return out, covariance * precision.sqrt(), bias_grad, None, None
+        (x, kept, result), grad = ctx.saved_tensors, grad.contiguous()
+        inner, totals = None if ctx.activation == "none" else torch.empty_like(x), _totals(x)
+        _through_activation(
+            *_rows(x, result), kept, *_rows(grad, inner), totals, name=ctx.activation
+        )
+        out = torch.empty_like(x) if inner is None or ctx.summed else inner
+        inner, learnt = (
+            grad if inner is None else inner,
+            [kept.new_empty(x.shape[-1]) for _ in "wb"],
+        )
+        _through_statistics(
+            *_rows(x), kept, totals, *_rows(inner, out), *learnt, training=ctx.training
+        )
+        return out, *learnt, None, None, inner if ctx.summed else None

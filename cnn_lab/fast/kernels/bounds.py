@@ -4,6 +4,7 @@ The comparisons run with the kernel, as the batch is not known before. Those of 
 compiled away.
 """
 
+from dataclasses import replace
 from typing import Any
 
 from cnn_lab.fast.kernels import vectors
@@ -21,6 +22,14 @@ def expect(array: Array | None, *shape: Any) -> None:
 def expect_at_least(size: Any, *needs: Any) -> None:
     for need in needs:
         _require(size, "sge", need)
+
+
+def within(index: Any, size: Any, inside: Array, outside: Array) -> Array:
+    """`inside` if 0 ≤ index < size. `outside` is a blank to read, or spare room to write to."""
+    holds = emit("i1", f"icmp ult {typed(index, 'i64')}, {typed(size, 'i64').name}")
+    return replace(
+        inside, pointer=emit("ptr", f"select {holds}, {inside.pointer}, {outside.pointer}")
+    )
 
 
 def _require(left: Any, comparison: str, right: Any) -> None:

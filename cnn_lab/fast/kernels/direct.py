@@ -48,19 +48,19 @@ def _expect_packed(filters: Any, dtype: torch.dtype, size: int, depth: int, chan
 def _expect_maps(x: Array, out: Array, winners: Any, g: Geometry) -> None:
     expect_outputs(out, winners, x.shape[0], (*g.out, out.shape[3]), g.window)
     for side, out_side in zip(x.shape[1:3], g.out, strict=True):  # padding makes up the rest
-        expect_at_least(side + g.before, out_side)
-        expect_at_least(out_side + g.size - 1, side + g.before)
+        expect_at_least(side + g.before, (out_side - 1) * g.stride + 1)
+        expect_at_least(out_side * g.stride + g.size - 1, side + g.before)
 
 
-def _canvas(dtype: torch.dtype, out: Sequence[int], size: int, channels: int) -> Array:
+def _canvas(dtype: torch.dtype, out: Sequence[int], size: int, channels: int, stride: int) -> Array:
     """Zeros under filters of `size` that make `out`, and a pixel more for a pair's second half."""
-    height, width = (side + size for side in out)
+    height, width = (side * stride + size for side in out)
     canvas = scratch(dtype if paired(dtype) else torch.float32, height, width, channels)
     canvas.clear()
     return canvas
 
 
-def _correlate(canvas: Array, filters: Array, bias: Any, out: Array) -> None:
+def _correlate(canvas: Array, filters: Array, bias: Any, out: Array, stride: int) -> None:
     size, depth, channels = filters.shape
     step = 2 if paired(canvas.dtype) else 1
     for y in loop(out.shape[0]):
@@ -68,7 +68,7 @@ def _correlate(canvas: Array, filters: Array, bias: Any, out: Array) -> None:
             for xs in runs(out.shape[1], TILE // len(cs)):
                 terms = (
                     (
-                        (canvas.spread(y + dy, x, j * step) for x in xs),
+                        (canvas.spread(y * stride + dy, x * stride, j * step) for x in xs),
                         [filters[dy, j, c] for c in cs],
                     )
                     for dy in loop(size)
@@ -80,13 +80,13 @@ def _correlate(canvas: Array, filters: Array, bias: Any, out: Array) -> None:
                         out[y, x, c] = total
 
 
-def _add_filter_gradient(canvas: Array, grad: Array, total: Array) -> None:
+def _add_filter_gradient(canvas: Array, grad: Array, total: Array, stride: int) -> None:
     """Sum over pixels, so pairs are made of neighbours in a row."""
     size, depth, channels = total.shape
     step = 1
     if paired(canvas.dtype):
         pairs, step = scratch(torch.int32, *canvas.shape), 2
-        left, right = canvas.rows(), canvas.crop(0, 1, canvas.shape[:2]).rows()
+        left, right = canvas.rows(), canvas.crop(0, stride, canvas.shape[:2]).rows()
         for index in grid(left.shape[0] - 1, left.shape[1]):
             pairs.rows()[index] = pair(left[index], right[index])
         canvas = pairs
@@ -101,7 +101,7 @@ def _add_filter_gradient(canvas: Array, grad: Array, total: Array) -> None:
                 taps = [(dy, j) for dy in dys for j in js]
                 terms = (
                     (
-                        (canvas.spread(y + dy, x, j) for dy, j in taps),
+                        (canvas.spread(y * stride + dy, x * stride, j) for dy, j in taps),
                         [gradient(y, x, c) for c in cs],
                     )
                     for y in loop(grad.shape[0])
@@ -118,11 +118,11 @@ def _forward(x: Array, filters: Array, bias: Any, out: Array, winners: Any, *, g
     _expect_maps(x, out, winners, g)
     _expect_packed(filters, x.dtype, g.size, x.shape[3], out.shape[3])
     expect(bias, out.shape[3])
-    canvas = _canvas(x.dtype, g.out, g.size, x.shape[3])
+    canvas = _canvas(x.dtype, g.out, g.size, x.shape[3], g.stride)
     full = scratch(x.dtype, *g.out, out.shape[3]) if g.window else None
     for n in share(x.shape[0]):
         copy(x.at(n), canvas.crop(g.before, g.before, x.shape[1:3]))
-        _correlate(canvas, filters.at(0), bias, full or out.at(n))
+        _correlate(canvas, filters.at(0), bias, full or out.at(n), g.stride)
         if full:
             write_pooled(full, out, winners, n, g.window)
 
@@ -135,18 +135,19 @@ def _backward(
     _expect_maps(x, grad, winners, g)
     _expect_packed(flipped, x.dtype, g.size, grad.shape[3], x.shape[3])
     expect(x_grad, *x.shape)
+    expect_at_least(1, g.stride if x_grad else 1)
     expect(parts, THREADS, g.size, g.size * x.shape[3], grad.shape[3])
     margin = g.size - 1 - g.before if x_grad else 0
-    padded = _canvas(x.dtype, x.shape[1:3], g.size, grad.shape[3])
+    padded = _canvas(x.dtype, x.shape[1:3] if x_grad else g.out, g.size, grad.shape[3], 1)
     full = padded.crop(margin, margin, g.out)
-    canvas = _canvas(x.dtype, g.out, g.size, x.shape[3])
+    canvas = _canvas(x.dtype, g.out, g.size, x.shape[3], g.stride)
     for n in share(x.shape[0]):
         read_unpooled(full, grad, winners, n, g.window)
         if x_grad:
-            _correlate(padded, flipped.at(0), None, x_grad.at(n))
+            _correlate(padded, flipped.at(0), None, x_grad.at(n), 1)
         if parts:
             copy(x.at(n), canvas.crop(g.before, g.before, x.shape[1:3]))
-            _add_filter_gradient(canvas, full, parts.at(THREAD))
+            _add_filter_gradient(canvas, full, parts.at(THREAD), g.stride)
 
 
 class DirectConv(torch.autograd.Function):

@@ -302,7 +302,7 @@ class FourierConv(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, tiling: Tiling, x: Tensor, filters: Tensor, bias: Any, g: Any) -> Tensor:
-        (channels, _, _, depth), (size, out_size, before, window) = filters.shape, g
+        (channels, _, _, depth), (size, out_size, before, window, _) = filters.shape, g
         rows = len(x) * tiling.tiles
         height, width = (
             tiling.period if tiling.counts[axis] > 1 else before + x.shape[1 + axis]

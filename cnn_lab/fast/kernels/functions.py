@@ -4,7 +4,8 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-from cnn_lab.fast.kernels.vectors import AVX512, FLOATS, LANES, WORDS, Value, call, typed, where
+from cnn_lab.fast.kernels.sigmoids import TO_POWER, at_least, at_most, exp2, sigmoid
+from cnn_lab.fast.kernels.vectors import AVX512, FLOATS, LANES, Value, call, typed, where
 
 
 def _polynomial(x: Value, coefficients: list[float]) -> Any:
@@ -12,16 +13,6 @@ def _polynomial(x: Value, coefficients: list[float]) -> Any:
     for coefficient in reversed(coefficients):
         total = x * total + coefficient
     return total
-
-
-def _exp(x: Value) -> Value:
-    """For x ≤ 0: a power of two, made from its bits, times a series in what remains."""
-    x = where(x < -87, -87, x)
-    magic = 1.5 * 2**23  # adding it rounds to an integer, which lands in the low bits
-    shifted = x * math.log2(math.e) + magic
-    rest = x - (shifted - magic) * math.log(2)
-    series = _polynomial(rest, [1 / math.factorial(n) for n in range(7)])
-    return series * ((shifted.to(WORDS) + 127) << 23).to(FLOATS)
 
 
 def _abs(x: Value) -> Value:
@@ -38,7 +29,7 @@ def inverse_root(x: Value, rough: bool = False) -> Value:
 
 def _gelu(x: Value) -> tuple[Value, Value]:
     # Abramowitz and Stegun's 26.2.17, which errs by under 1e-7.
-    density = _exp(x * x * -0.5) * (2 * math.pi) ** -0.5
+    density = exp2(x * x * (TO_POWER / 2), rough=False) * (2 * math.pi) ** -0.5
     terms = [0, 0.319381530, -0.356563782, 1.781477937, -1.821255978, 1.330274429]
     tail = density * _polynomial(1 / (_abs(x) * 0.2316419 + 1), terms)
     below = where(x < 0, tail, 1 - tail)
@@ -46,9 +37,14 @@ def _gelu(x: Value) -> tuple[Value, Value]:
 
 
 def _silu(x: Value) -> tuple[Value, Value]:
-    small = _exp(-_abs(x))
-    sigmoid = where(x < 0, small, 1) * (1 / (small + 1))
-    return x * sigmoid, sigmoid * (x * (1 - sigmoid) + 1)
+    gate = sigmoid(x * TO_POWER, rough=False)
+    value = x * gate
+    return value, value - value * gate + gate
+
+
+def _hard_swish(x: Value) -> tuple[Value, Value]:
+    gate = at_most(at_least(x * (1 / 6) + 0.5, 0), 1)
+    return x * gate, where(_abs(x) < 3, x * (1 / 3) + 0.5, gate)
 
 
 ACTIVATIONS: dict[str, Callable[[Value], tuple[Value, Any]]] = {
@@ -57,4 +53,6 @@ ACTIVATIONS: dict[str, Callable[[Value], tuple[Value, Any]]] = {
     "leaky_relu": lambda x: (where(x < 0, x * 0.01, x), where(x > 0, 1, 0.01)),
     "gelu": _gelu,
     "silu": _silu,
+    "relu6": lambda x: (at_most(at_least(x, 0), 6), where((x > 0) & (x < 6), 1, 0)),
+    "hard_swish": _hard_swish,
 }

@@ -34,12 +34,14 @@ class Window(NamedTuple):
 
 
 class Geometry(NamedTuple):
-    """Square filters of `size` pixels make a map of `out` at stride 1. Then comes any pool."""
+    """Square filters of `size` pixels make a map of `out`. Then comes any pool."""
 
     size: int
     out: Pair
     before: int
     window: Window | None = None
+    stride: int = 1
+    """Only the direct convolution takes another, and then gives its input no gradient."""
 
 
 def outputs(like: Tensor, size: Pair, channels: int, window: Window | None) -> tuple[Tensor, Any]:

@@ -319,3 +319,9 @@ def scratch(dtype: torch.dtype, *shape: int) -> Array:
     pointer = emit("ptr", f"getelementptr i8, ptr %scratch, i64 {program.scratch_bytes}")
     program.scratch_bytes += math.ceil(math.prod(shape) * dtype.itemsize / 64) * 64
     return Array(pointer, dtype, shape)
+
+
+def zeros(dtype: torch.dtype, *shape: int) -> Array:
+    array = scratch(dtype, *shape)
+    array.clear()
+    return array
