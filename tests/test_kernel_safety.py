@@ -18,16 +18,21 @@ from cnn_lab.fast.kernels import (
     batch_norm,
     compiler,
     dense,
+    depthwise,
     direct,
+    excitation,
     fourier,
+    matmul,
     pixels,
     pooling,
     products,
+    tiles,
     vectors,
 )
 from cnn_lab.fast.kernels.lrn import Response
 
 MODULES = (augment, batch_norm, dense, direct, fourier, pixels, pooling, products)
+MODULES += (depthwise, excitation, matmul, tiles)
 KERNELS = [
     (module, name)
     for module in MODULES
@@ -50,15 +55,22 @@ def use_every_kernel(dtype):
     weight = torch.randn(vectors.LANES, dense.STRIP).requires_grad_()
     geometry = pooling.Geometry(2, (4, 3), 0, pooling.Window(2, 2, (0, 0), (2, 2)))
     norm = torch.nn.BatchNorm2d(3)
+    wide = torch.cat([x, x], 3).to(flat.dtype).repeat(2, 1, 1, 1)
+    square = torch.randn(10, 3, 3, 6).requires_grad_()
+    same, strided = tiles.Sliding(3, 1, (1, 1), (5, 4)), tiles.Sliding(3, 2, (1, 0), (3, 2))
     outputs = [
+        tiles.TiledConv.apply(wide, square, None, tiles.winograd(same, 3)),
+        tiles.TiledConv.apply(wide, square, square[:, 0, 0, 0] + 1, tiles.patches(strided)),
+        depthwise.DepthwiseConv.apply(wide, square[0].permute(2, 0, 1)[..., None], None, strided),
+        excitation.excite(x, torch.sigmoid),
         direct.DirectConv.apply(x, filters, bias, geometry),
         fourier.FourierConv.apply(next(fourier.tilings(geometry)), x, filters, bias, geometry),
         pooling.LrnPool.apply(x, Response("relu", 1, 1.0, 0.1), geometry.window),
-        batch_norm.BatchNorm.apply(x, norm.weight, norm.bias, norm, "relu"),
+        batch_norm.BatchNorm.apply(x, norm.weight, norm.bias, norm, "relu", x),
         dense.Dense.apply(flat.requires_grad_(), weight),
     ]
     total = sum(output.float().square().sum() for output in outputs)
-    return [*outputs, *torch.autograd.grad(total, (x, filters, bias, flat, weight))]
+    return [*outputs, *torch.autograd.grad(total, (x, filters, bias, flat, weight, square))]
 
 
 def intercept(patch, before):
