@@ -57,7 +57,7 @@ def predict_seconds(run, files):
 
 
 def frozen(name, side, count, photos):
-    files = find_images(photos)
+    files = list(find_images(photos))
     files = files[:: len(files) // count][:count]
     Path("labels.csv").write_text("".join(f"{file},{file.parent.name}\n" for file in files))
     learn = [*CNN_LAB, "learn", "labels.csv", *backbone(name, side)]
@@ -70,7 +70,11 @@ def frozen(name, side, count, photos):
     rows = [
         stock("frozen", name, side),
         ("`learn`", (computing.seconds - cached.seconds) / count, computing.megabytes),
-        ("`predict`", predict_seconds(run, files), measure(*CNN_LAB, "predict", run, *files[:64])[1]),
+        (
+            "`predict`",
+            predict_seconds(run, files),
+            measure(*CNN_LAB, "predict", run, *files[:64])[1],
+        ),
     ]
     if (name, side, count) == FROZEN[0]:
         measure(*PEER, "export", name, side, "int8.onnx")

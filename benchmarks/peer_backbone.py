@@ -71,7 +71,10 @@ def main(work, name, side, way):
     if work == "export":
         return export(name, int(side), way)
     onnx = way.endswith(".onnx")
-    run, times = in_onnxruntime(int(side), way) if onnx else in_torch(work, name, int(side), way), []
+    run, times = (
+        in_onnxruntime(int(side), way) if onnx else in_torch(work, name, int(side), way),
+        [],
+    )
     while len(times) < 3 or sum(times[1:]) < SECONDS:
         start = time.perf_counter()
         run()

@@ -10,12 +10,11 @@ import torch
 from torch import Tensor
 
 from cnn_lab.fast.kernels.bounds import expect
-from cnn_lab.fast.kernels.claims import claim, counter
 from cnn_lab.fast.kernels.compiler import kernel
 from cnn_lab.fast.kernels.products import column_runs, outer_sum, paired, transpose
 from cnn_lab.fast.kernels.quantised import HEIGHT, STRIP
 from cnn_lab.fast.kernels.sigmoids import at_least, exp2
-from cnn_lab.fast.kernels.vectors import LANES, Array, Cell, clamp, grid, loop, pair, scratch
+from cnn_lab.fast.kernels.vectors import LANES, Array, Cell, claim, clamp, grid, loop, pair, scratch
 
 
 def _attend(queries: Array, keys: Array, values: Array, out: Array, rough: bool) -> None:
@@ -77,7 +76,7 @@ def _attend(queries: Array, keys: Array, values: Array, out: Array, rough: bool)
 
 
 @kernel
-def _attention(qkv: Array, out: Array, next_part: Array, *, rough: bool) -> None:
+def _attention(qkv: Array, out: Array, *, rough: bool) -> None:
     batch, tokens, _, heads, depth = qkv.shape
     expect(qkv, batch, tokens, 3, heads, depth // LANES * LANES)
     expect(out, batch, tokens, heads, depth)
@@ -85,7 +84,7 @@ def _attention(qkv: Array, out: Array, next_part: Array, *, rough: bool) -> None
     def by_token(start: Array, stride: int) -> Array:
         return replace(start, shape=(tokens, depth), strides=(stride, 1))
 
-    for part in claim(next_part, batch * heads):
+    for part in claim(batch * heads):
         n = part // heads
         head = part - n * heads
         q, k, v = (by_token(qkv.at(n, 0, which, head), qkv.strides[1]) for which in range(3))
@@ -94,4 +93,4 @@ def _attention(qkv: Array, out: Array, next_part: Array, *, rough: bool) -> None
 
 def attention(qkv: Tensor, out: Tensor, rough: bool) -> None:
     """`qkv` is (batch, token, 3, head, channel). Its queries are scaled for a softmax to base 2."""
-    _attention(qkv, out, counter(), rough=rough)
+    _attention(qkv, out, rough=rough)

@@ -19,7 +19,7 @@ from cnn_lab.system.errors import UserError
 
 # Every OpenMP thread enters here. If the team is smaller than asked for, each does several parts.
 # The call is an array of integers: parts, scratch memory, a flag that the kernel sets if it
-# refuses the shapes, then two for each argument.
+# refuses the shapes, the count of claimed parts, then two for each argument.
 _TEMPLATE = """
 define void @kernel({parameters}) nounwind "min-legal-vector-width"="512" {{
 entry:
@@ -64,7 +64,7 @@ def kernel(body: Callable[..., None]) -> Callable[..., None]:
         if torch.is_grad_enabled():  # as in a backward pass with create_graph
             raise UserError("Second derivatives need trainer.fast_kernels=false.")
         threads = torch.get_num_threads()
-        call = [threads, 0, 0]
+        call = [threads, 0, 0, 0]
         forms: list[Any] = []
         for argument in arguments:
             if isinstance(argument, Tensor):
@@ -119,7 +119,7 @@ def _trace(body: Any, forms: list[Any], constants: dict[str, Any]) -> tuple[str,
         dtype, rank, *shape = form
         return Array(read("ptr", slot), dtype, [read("i64", slot + 1), *shape][-rank:])
 
-    body(*(argument(3 + 2 * place, form) for place, form in enumerate(forms)), **constants)
+    body(*(argument(4 + 2 * place, form) for place, form in enumerate(forms)), **constants)
     text = map("\n".join, (program.cells, program.lines, sorted(program.declarations)))
     source = _TEMPLATE.format(*text, parameters=PARAMETERS, scratch_bytes=program.scratch_bytes)
     return source, program.scratch_bytes

@@ -8,7 +8,6 @@ from torch import Tensor
 
 from cnn_lab.fast.kernels.batch_norm import channel_sums
 from cnn_lab.fast.kernels.bounds import expect, within
-from cnn_lab.fast.kernels.claims import claim, counter
 from cnn_lab.fast.kernels.compiler import kernel
 from cnn_lab.fast.kernels.tiles import Sliding
 from cnn_lab.fast.kernels.vectors import (
@@ -18,6 +17,7 @@ from cnn_lab.fast.kernels.vectors import (
     THREADS,
     Array,
     Cell,
+    claim,
     clamp,
     loop,
     scratch,
@@ -56,16 +56,14 @@ def _under(row: Array, first: Any, firsts: range, s: Sliding, c: Any, blank: Arr
 
 
 @kernel
-def _forward(
-    x: Array, filters: Array, bias: Any, out: Array, next_part: Array, *, s: Sliding
-) -> None:
+def _forward(x: Array, filters: Array, bias: Any, out: Array, *, s: Sliding) -> None:
     batch, height, _, channels = x.shape
     expect(filters, s.size, s.size, channels)
     expect(bias, channels)
     expect(out, batch, *s.out, channels)
     blank, spare = zeros(x.dtype, channels), scratch(x.dtype, channels)
     firsts = range(0, s.out[1], _run(s.out[1], MAX_RUN))
-    for n in claim(next_part, batch):
+    for n in claim(batch):
         for y in loop(s.out[0]):
             for first in loop(s.out[1], firsts.step):
                 for c in loop(channels, LANES):
@@ -144,7 +142,7 @@ class DepthwiseConv(torch.autograd.Function):
             filters[..., 0].permute(1, 2, 0).contiguous(),
             x.new_empty(len(x), *s.out, x.shape[3]),
         )
-        _forward(x, filters, bias, out, counter(), s=s)
+        _forward(x, filters, bias, out, s=s)
         ctx.save_for_backward(x, filters)
         ctx.sliding = s
         return out

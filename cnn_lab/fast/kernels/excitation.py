@@ -7,17 +7,16 @@ import torch
 from torch import Tensor
 
 from cnn_lab.fast.kernels.bounds import expect
-from cnn_lab.fast.kernels.claims import claim, counter
 from cnn_lab.fast.kernels.compiler import kernel
-from cnn_lab.fast.kernels.vectors import Array, grid
+from cnn_lab.fast.kernels.vectors import Array, claim, grid
 
 
 @kernel
-def _sum_pixels(x: Array, other: Any, out: Array, next_part: Array, pixels: Any) -> None:
+def _sum_pixels(x: Array, other: Any, out: Array, pixels: Any) -> None:
     """Each image's sum of x, or of x·other. Maps are (pixel, channel)."""
     expect(x, out.shape[0] * pixels, out.shape[1])
     expect(other, *x.shape)
-    for n in claim(next_part, out.shape[0]):
+    for n in claim(out.shape[0]):
         out.at(n).clear()
         for pixel, c in grid(pixels, x.shape[1]):
             at = n * pixels + pixel, c
@@ -25,11 +24,11 @@ def _sum_pixels(x: Array, other: Any, out: Array, next_part: Array, pixels: Any)
 
 
 @kernel
-def _scale(x: Array, gate: Array, added: Any, out: Array, next_part: Array, pixels: Any) -> None:
+def _scale(x: Array, gate: Array, added: Any, out: Array, pixels: Any) -> None:
     expect(x, gate.shape[0] * pixels, gate.shape[1])
     expect(added, *gate.shape)
     expect(out, *x.shape)
-    for n in claim(next_part, gate.shape[0]):
+    for n in claim(gate.shape[0]):
         for pixel, c in grid(pixels, x.shape[1]):
             at = n * pixels + pixel, c
             out[at] = x[at] * gate[n, c] + (added[n, c] if added else 0)
@@ -38,13 +37,13 @@ def _scale(x: Array, gate: Array, added: Any, out: Array, next_part: Array, pixe
 def _sums(x: Tensor, other: Tensor | None = None) -> Tensor:
     out = x.new_empty(len(x), x.shape[3], dtype=torch.float32)
     other = None if other is None else other.flatten(0, 2)
-    _sum_pixels(x.flatten(0, 2), other, out, counter(), x.shape[1] * x.shape[2])
+    _sum_pixels(x.flatten(0, 2), other, out, x.shape[1] * x.shape[2])
     return out
 
 
 def _scaled(x: Tensor, gate: Tensor, added: Tensor | None = None) -> Tensor:
     out = torch.empty_like(x)
-    _scale(x.flatten(0, 2), gate, added, out.flatten(0, 2), counter(), x.shape[1] * x.shape[2])
+    _scale(x.flatten(0, 2), gate, added, out.flatten(0, 2), x.shape[1] * x.shape[2])
     return out
 
 

@@ -11,10 +11,19 @@ import torch
 from torch import Tensor
 
 from cnn_lab.fast.kernels.bounds import expect, expect_at_least, within
-from cnn_lab.fast.kernels.claims import claim, counter
 from cnn_lab.fast.kernels.compiler import kernel
 from cnn_lab.fast.kernels.products import TILE, TILE_COLUMNS, column_runs, outer_sum, transpose
-from cnn_lab.fast.kernels.vectors import LANES, Array, clamp, grid, loop, pair, scratch, zeros
+from cnn_lab.fast.kernels.vectors import (
+    LANES,
+    Array,
+    claim,
+    clamp,
+    grid,
+    loop,
+    pair,
+    scratch,
+    zeros,
+)
 
 MIN_ROWS = 12  # the highest tile
 STRIP = TILE_COLUMNS * LANES
@@ -39,7 +48,7 @@ def _height(cs: list[Any]) -> int:
 
 @kernel
 def _product(
-    a: Array, b: Array, bias: Any, out: Array, next_part: Array, block: Any, *, groups: int,
+    a: Array, b: Array, bias: Any, out: Array, block: Any, *, groups: int,
     transposed: bool,
 ) -> None:  # fmt: skip
     rows, depth, units = a.shape[0] // groups, a.shape[1], out.shape[1]
@@ -51,7 +60,7 @@ def _product(
     expect(out, a.shape[0], units)
     expect_at_least(rows, MIN_ROWS)
     blocks = (rows + block - 1) // block
-    for part in claim(next_part, groups * blocks):
+    for part in claim(groups * blocks):
         group = part // blocks
         first = (part - group * blocks) * block
         own_a, own_b, own_out = (
@@ -99,7 +108,7 @@ def product(
     blocks += -blocks % torch.get_num_threads() * (groups == 1)
     block = math.ceil(rows / blocks / 24) * 24
     out = a.new_empty(len(a), units)
-    _product(a, b, bias, out, counter(), block, groups=groups, transposed=transposed)
+    _product(a, b, bias, out, block, groups=groups, transposed=transposed)
     return out
 
 
@@ -119,9 +128,7 @@ def _words(
 
 
 @kernel
-def _gradient(
-    a: Array, b: Array, parts: Array, next_part: Array, splits: Any, *, groups: int
-) -> None:
+def _gradient(a: Array, b: Array, parts: Array, splits: Any, *, groups: int) -> None:
     """a.T @ b, as one part for each of `splits` stretches of the rows."""
     rows, units, depth = a.shape[0] // groups, a.shape[1], b.shape[1]
     expect(a, groups * rows, units)
@@ -134,7 +141,7 @@ def _gradient(
     )
     (left, step), (right, _) = _panel(a, CHUNK, band), _panel(a, CHUNK, STRIP)
     left.clear()
-    for part in claim(next_part, splits * groups * bands):
+    for part in claim(splits * groups * bands):
         plane = part // bands
         split, first = plane // groups, (part - plane * bands) * band
         base, height = (plane - split * groups) * rows, clamp(units - first, 0, band)
@@ -169,5 +176,5 @@ def gradient(grad: Tensor, x: Tensor, groups: int, dtype: torch.dtype = torch.fl
     pieces, threads = groups * math.ceil(units / _band(units, depth)), torch.get_num_threads()
     splits = 1 if pieces >= 3 * threads else threads // math.gcd(pieces, threads)
     parts = x.new_empty(splits * groups * units, depth, dtype=dtype)
-    _gradient(grad, x, parts, counter(), splits, groups=groups)
+    _gradient(grad, x, parts, splits, groups=groups)
     return parts if splits == 1 else parts.view(splits, -1, depth).sum(0)

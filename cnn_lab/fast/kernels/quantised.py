@@ -15,7 +15,6 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from cnn_lab.fast.kernels.bounds import expect
-from cnn_lab.fast.kernels.claims import claim, counter
 from cnn_lab.fast.kernels.compiler import kernel
 from cnn_lab.fast.kernels.functions import ACTIVATIONS, inverse_root
 from cnn_lab.fast.kernels.products import TILE, TILE_COLUMNS, transpose
@@ -30,6 +29,7 @@ from cnn_lab.fast.kernels.vectors import (
     Cell,
     Value,
     call,
+    claim,
     clamp,
     loop,
     scratch,
@@ -203,7 +203,7 @@ def _layer(rows: Any, count: Any, packed: Any, units: int, bits: int, eps: Any) 
 
 @kernel
 def _apply(
-    x: Array, residual: Any, out: Array, next_part: Array, *packed: Array, bits: int, eps: Any,
+    x: Array, residual: Any, out: Array, *packed: Array, bits: int, eps: Any,
     hidden_units: int, activation: str | None,
 ) -> None:  # fmt: skip
     """One layer, or two with an activation between them."""
@@ -211,7 +211,7 @@ def _apply(
     expect(out, rows, units)
     expect(residual, rows, units)
     # Past the last row or vector, the last one is done again.
-    for part in claim(next_part, (rows + (CHUNK - 1)) // CHUNK):
+    for part in claim((rows + (CHUNK - 1)) // CHUNK):
         top = part * CHUNK
         count = clamp(rows - top, 0, CHUNK)
 
@@ -255,7 +255,7 @@ class Linear(NamedTuple):
         """From rows to the rows of `out`, which must be another tensor than the inputs."""
         layers = *self[:3], *(then[:3] if then else ())
         options = {"bits": self.bits, "eps": self.eps, "hidden_units": self.units}
-        _apply(x, residual, out, counter(), *layers, activation=activation, **options)
+        _apply(x, residual, out, *layers, activation=activation, **options)
         return out
 
 

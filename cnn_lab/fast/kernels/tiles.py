@@ -14,9 +14,8 @@ from torch import Tensor
 from cnn_lab.fast.kernels import matmul
 from cnn_lab.fast.kernels.batch_norm import channel_sums
 from cnn_lab.fast.kernels.bounds import expect, within
-from cnn_lab.fast.kernels.claims import claim, counter
 from cnn_lab.fast.kernels.compiler import kernel
-from cnn_lab.fast.kernels.vectors import LANES, Array, grid, loop, scratch, zeros
+from cnn_lab.fast.kernels.vectors import LANES, Array, claim, grid, loop, scratch, zeros
 from cnn_lab.network.convolution import Pair
 
 # For each m, the points that magnify rounding errors least: by 1.7, 2.6, 4.7 and 9.5 times.
@@ -71,7 +70,7 @@ def _workspace(maps: Array, spectrum: Array, tiles: Tiles) -> tuple[Array, Any]:
 
 
 @kernel
-def _analyse(maps: Array, spectrum: Array, next_part: Array, *, tiles: Tiles) -> None:
+def _analyse(maps: Array, spectrum: Array, *, tiles: Tiles) -> None:
     (matrix, step, (top, left), (down, across), _), (_, height, width, channels) = tiles, maps.shape
     halfway, result = _workspace(maps, spectrum, tiles)
     halfway.clear()
@@ -80,7 +79,7 @@ def _analyse(maps: Array, spectrum: Array, next_part: Array, *, tiles: Tiles) ->
         zeros(maps.dtype, width * channels),
     )
     taps = range(len(matrix[0]))
-    for n in claim(next_part, maps.shape[0]):
+    for n in claim(maps.shape[0]):
         for i in loop(down):
             ys = [i * step + (tap - top) for tap in taps]
             rows = [within(y, height, maps.at(n).rows().at(y), blank) for y in ys]
@@ -96,7 +95,7 @@ def _analyse(maps: Array, spectrum: Array, next_part: Array, *, tiles: Tiles) ->
 
 
 @kernel
-def _synthesise(spectrum: Array, bias: Any, maps: Array, next_part: Array, *, tiles: Tiles) -> None:
+def _synthesise(spectrum: Array, bias: Any, maps: Array, *, tiles: Tiles) -> None:
     """The transpose of `_analyse`. It writes only the rows that a tile covers."""
     (matrix, step, (top, left), (down, across), _), (_, height, width, channels) = tiles, maps.shape
     expect(bias, width * channels)
@@ -106,7 +105,7 @@ def _synthesise(spectrum: Array, bias: Any, maps: Array, next_part: Array, *, ti
     blank, spare = zeros(maps.dtype, width * channels), scratch(maps.dtype, width * channels)
     columns, points = list(zip(*matrix, strict=True)), range(len(matrix))
     overlap = len(columns) - step
-    for n in claim(next_part, maps.shape[0]):
+    for n in claim(maps.shape[0]):
         for i in loop(down):
             for u in loop(len(matrix)):
                 for tap, c in grid(overlap, channels):
@@ -134,7 +133,7 @@ def analyse(maps: Tensor, tiles: Tiles | None, dtype: torch.dtype) -> Tensor:
         return maps.flatten(0, 2)
     rows, channels = len(maps) * math.prod(tiles.counts), maps.shape[3]
     spectrum = maps.new_empty(rows * len(tiles.matrix) ** 2, channels, dtype=dtype)
-    _analyse(maps, spectrum, counter(), tiles=tiles)
+    _analyse(maps, spectrum, tiles=tiles)
     return spectrum if tiles.planes else spectrum.view(rows, -1)
 
 
@@ -147,7 +146,7 @@ def synthesise(
     reach = (tiles.counts[0] - 1) * tiles.step + size - tiles.before[0]
     make = spectrum.new_zeros if size < tiles.step or reach < shape[1] else spectrum.new_empty
     maps, bias = make(shape, dtype=dtype), None if bias is None else bias.repeat(shape[2])
-    _synthesise(spectrum.view(-1, shape[3]), bias, maps, counter(), tiles=tiles)
+    _synthesise(spectrum.view(-1, shape[3]), bias, maps, tiles=tiles)
     return maps
 
 

@@ -217,6 +217,21 @@ def share(count: Any) -> Iterator[Any]:
     return loop((THREAD + 1) * count // THREADS, start=THREAD * count // THREADS)
 
 
+def claim(count: Any) -> Iterator[Any]:
+    """As `share`, but each part goes to the first free thread, so a slow core holds nobody up.
+
+    It suits a kernel's one outer loop, if the parts add nothing together.
+    """
+    label = f"l{len(program.lines)}"
+    program.lines += [f"br label %{label}", f"{label}:"]
+    claimed = emit("ptr", "getelementptr i64, ptr %call, i64 3")
+    index = emit("i64", f"atomicrmw add {claimed}, i64 1 monotonic")
+    more = emit("i1", f"icmp slt {index}, {typed(count, 'i64').name}")
+    program.lines += [f"br {more}, label %{label}.body, label %{label}.end", f"{label}.body:"]
+    yield index
+    program.lines += [f"br label %{label}", f"{label}.end:"]
+
+
 @dataclass
 class Array:
     """A tensor inside a kernel. An index reads or writes a vector along the last dimension."""
