@@ -1,4 +1,4 @@
-"""Tuning that outlives a call. It suits the command line, and not a notebook or another program."""
+"""Tuning of the whole process: for good on the command line, and for one run in the Python API."""
 
 import atexit
 import ctypes
@@ -6,12 +6,16 @@ import gc
 import mmap
 import os
 import platform
+import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 
-from cnn_lab.system.hardware import match_threads_to_openmp
+from cnn_lab.system.hardware import match_threads_to_openmp, openmp
 
-_M_TRIM_THRESHOLD, _M_MMAP_MAX, _MADV_HUGEPAGE = -1, -4, 14  # from glibc's headers
+# From glibc's headers.
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_MMAP_MAX, _MADV_HUGEPAGE = -1, -3, -4, 14
+# Where glibc's own settings end up, once a process has freed large blocks.
+_USUAL_MALLOC = {_M_TRIM_THRESHOLD: 2**26, _M_MMAP_THRESHOLD: 2**25, _M_MMAP_MAX: 2**16}
 _GIGABYTE = 2**30
 _allowed = _tuned = False
 
@@ -47,10 +51,35 @@ def _tune() -> None:
     gc.freeze()
     atexit.register(gc.unfreeze)  # or some of torch's libraries report frozen objects as leaks
     torch.set_flush_denormal(True)  # threads inherit it, so this comes before torch's first use
-    if platform.libc_ver()[0] != "glibc":
-        return
+    if platform.libc_ver()[0] == "glibc":
+        _keep_memory(ctypes.CDLL(None))
+
+
+@contextmanager
+def tuned() -> Iterator[None]:
+    """Give someone else's process the command's allocator and sleeping threads, for a while."""
+    with ExitStack() as afterwards:
+        if not _tuned and platform.libc_ver()[0] == "glibc":
+            _keep_memory(libc := ctypes.CDLL(None))
+            afterwards.callback(libc.malloc_trim, ctypes.c_size_t(0))
+            for setting in _USUAL_MALLOC.items():
+                afterwards.callback(libc.mallopt, *setting)
+            if "OMP_WAIT_POLICY" not in os.environ and openmp():
+                done = threading.Event()
+                threading.Thread(target=_hold_idle_team, args=[done], daemon=True).start()
+                afterwards.callback(done.set)
+        yield
+
+
+def _hold_idle_team(done: threading.Event) -> None:
+    """It is too late to set a policy, but libgomp stops spinning once threads outnumber cores."""
+    library = openmp()
+    library.GOMP_parallel(library.omp_get_thread_num, None, library.omp_get_num_procs() + 1, 0)
+    done.wait()
+
+
+def _keep_memory(libc: ctypes.CDLL) -> None:
     # Keep freed tensors in the heap: faulting their pages in again costs more than some layers.
-    libc = ctypes.CDLL(None)
     libc.mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
     libc.mallopt(_M_MMAP_MAX, 0)
     # Ask for huge pages in the heap's next gigabyte, which takes no memory until it is used.

@@ -11,6 +11,7 @@ import torch
 from cnn_lab.data.batches import ImageData
 from cnn_lab.runs import claims
 from cnn_lab.runs.folder import RunFolder
+from cnn_lab.system.process import tuned
 from cnn_lab.system.ranks import is_writer
 from cnn_lab.system.signals import HeldSignals
 from cnn_lab.training import cluster
@@ -82,7 +83,7 @@ def _configured(threads: int) -> Iterator[None]:
     for logger in loggers:
         logger.setLevel(logging.ERROR)
     try:
-        with warnings.catch_warnings(), torch.random.fork_rng(devices=[]):
+        with warnings.catch_warnings(), torch.random.fork_rng(devices=[]), tuned():
             warnings.filterwarnings("ignore", module="pytorch_lightning|lightning_fabric")
             yield
     finally:

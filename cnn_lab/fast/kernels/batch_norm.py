@@ -12,6 +12,7 @@ from torch import Tensor
 from cnn_lab.fast.kernels.bounds import expect, expect_at_least
 from cnn_lab.fast.kernels.compiler import kernel
 from cnn_lab.fast.kernels.functions import ACTIVATIONS, inverse_root
+from cnn_lab.fast.kernels.memory import empty_like
 from cnn_lab.fast.kernels.vectors import (
     FLOATS,
     LANES,
@@ -198,7 +199,7 @@ class BatchNorm(torch.autograd.Function):
         name: str,
         residual: Any = None,
     ) -> Tensor:
-        totals, kept, out = None, weight.new_empty(4, len(weight)), torch.empty_like(x)
+        totals, kept, out = None, weight.new_empty(4, len(weight)), empty_like(x)
         if norm.training:
             _moments(*_rows(x), totals := _totals(x), centred=True)
             norm.num_batches_tracked.add_(1)
@@ -212,11 +213,11 @@ class BatchNorm(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         (x, kept, result), grad = ctx.saved_tensors, grad.contiguous()
-        inner, totals = None if ctx.activation == "none" else torch.empty_like(x), _totals(x)
+        inner, totals = None if ctx.activation == "none" else empty_like(x), _totals(x)
         _through_activation(
             *_rows(x, result), kept, *_rows(grad, inner), totals, name=ctx.activation
         )
-        out = torch.empty_like(x) if inner is None or ctx.summed else inner
+        out = empty_like(x) if inner is None or ctx.summed else inner
         inner, learnt = (
             grad if inner is None else inner,
             [kept.new_empty(x.shape[-1]) for _ in "wb"],

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from cnn_lab.fast.kernels.bounds import expect
 from cnn_lab.fast.kernels.compiler import kernel
+from cnn_lab.fast.kernels.memory import empty_like
 from cnn_lab.fast.kernels.products import TILE, TILE_COLUMNS, column_runs, outer_sum, transpose
 from cnn_lab.fast.kernels.vectors import (
     LANES,
@@ -108,7 +109,7 @@ class Dense(torch.autograd.Function):
         x, weight = ctx.saved_tensors
         grad, x_grad, weight_grad = grad.to(x.dtype), None, None
         if ctx.needs_input_grad[0]:
-            _by_wide(grad.contiguous(), weight, x_grad := torch.empty_like(x))
+            _by_wide(grad.contiguous(), weight, x_grad := empty_like(x))
         if ctx.needs_input_grad[1]:
-            _by_wide(grad.T.contiguous(), x, weight_grad := torch.empty_like(weight))
+            _by_wide(grad.T.contiguous(), x, weight_grad := empty_like(weight))
         return x_grad, weight_grad

@@ -9,6 +9,7 @@ from torch import Tensor
 from cnn_lab.fast.kernels.batch_norm import channel_sums
 from cnn_lab.fast.kernels.bounds import expect, within
 from cnn_lab.fast.kernels.compiler import kernel
+from cnn_lab.fast.kernels.memory import empty, empty_like
 from cnn_lab.fast.kernels.tiles import Sliding
 from cnn_lab.fast.kernels.vectors import (
     AVX512,
@@ -140,7 +141,7 @@ class DepthwiseConv(torch.autograd.Function):
     def forward(ctx: Any, x: Tensor, filters: Tensor, bias: Tensor | None, s: Sliding) -> Tensor:
         filters, out = (
             filters[..., 0].permute(1, 2, 0).contiguous(),
-            x.new_empty(len(x), *s.out, x.shape[3]),
+            empty((len(x), *s.out, x.shape[3]), x.dtype),
         )
         _forward(x, filters, bias, out, s=s)
         ctx.save_for_backward(x, filters)
@@ -150,7 +151,7 @@ class DepthwiseConv(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         (x, filters), grad, needs = ctx.saved_tensors, grad.contiguous(), ctx.needs_input_grad
-        x_grad = torch.empty_like(x) if needs[0] else None
+        x_grad = empty_like(x) if needs[0] else None
         parts = filters.new_zeros(torch.get_num_threads(), *filters.shape) if needs[1] else None
         _backward(x, grad, filters, x_grad, parts, s=ctx.sliding)
         filter_grad = None if parts is None else parts.sum(0).permute(2, 0, 1)[..., None]

@@ -11,6 +11,7 @@ from torch import Tensor
 from cnn_lab.fast.kernels.batch_norm import channel_sums
 from cnn_lab.fast.kernels.bounds import expect, expect_at_least
 from cnn_lab.fast.kernels.compiler import kernel
+from cnn_lab.fast.kernels.memory import empty_like
 from cnn_lab.fast.kernels.pooling import (
     Geometry,
     copy,
@@ -168,7 +169,7 @@ class DirectConv(torch.autograd.Function):
         grad, flipped, x_grad, parts, filter_grad = grad.contiguous(), None, None, None, None
         if ctx.needs_input_grad[0]:
             flipped = _pack(filters.flip(1, 2).transpose(0, 3), x.dtype)
-            x_grad = torch.empty_like(x)
+            x_grad = empty_like(x)
         if ctx.needs_input_grad[1]:
             parts = filters.new_zeros(torch.get_num_threads(), size, size * depth, channels)
         _backward(x, grad, winners, flipped, x_grad, parts, g=ctx.geometry)

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from cnn_lab.fast.kernels.bounds import expect
 from cnn_lab.fast.kernels.compiler import kernel
+from cnn_lab.fast.kernels.memory import empty_like
 from cnn_lab.fast.kernels.vectors import Array, claim, grid
 
 
@@ -42,7 +43,7 @@ def _sums(x: Tensor, other: Tensor | None = None) -> Tensor:
 
 
 def _scaled(x: Tensor, gate: Tensor, added: Tensor | None = None) -> Tensor:
-    out = torch.empty_like(x)
+    out = empty_like(x)
     _scale(x.flatten(0, 2), gate, added, out.flatten(0, 2), x.shape[1] * x.shape[2])
     return out
 

@@ -15,6 +15,7 @@ from torch import Tensor
 from cnn_lab.fast.kernels.batch_norm import channel_sums
 from cnn_lab.fast.kernels.bounds import expect, expect_at_least
 from cnn_lab.fast.kernels.compiler import kernel
+from cnn_lab.fast.kernels.memory import empty
 from cnn_lab.fast.kernels.pooling import (
     Geometry,
     Window,
@@ -282,7 +283,7 @@ def _spectrum(tiling: Tiling, rows: int, channels: int, dtype: torch.dtype) -> T
     rows = max(rows, TILE // 2) | 1  # odd, so that frequencies fall into different cache sets
     parts, dtype = (1, torch.int32) if paired(dtype) else (2, torch.float32)
     padded = math.ceil(channels / LANES) * LANES
-    return torch.empty(tiling.frequencies * rows, parts, padded, dtype=dtype, device="cpu")
+    return empty((tiling.frequencies * rows, parts, padded), dtype)
 
 
 def _transform(

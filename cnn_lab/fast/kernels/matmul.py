@@ -12,6 +12,7 @@ from torch import Tensor
 
 from cnn_lab.fast.kernels.bounds import expect, expect_at_least, within
 from cnn_lab.fast.kernels.compiler import kernel
+from cnn_lab.fast.kernels.memory import empty
 from cnn_lab.fast.kernels.products import TILE, TILE_COLUMNS, column_runs, outer_sum, transpose
 from cnn_lab.fast.kernels.vectors import (
     LANES,
@@ -107,7 +108,7 @@ def product(
     blocks = max(math.ceil(rows / most), math.ceil(torch.get_num_threads() / groups))
     blocks += -blocks % torch.get_num_threads() * (groups == 1)
     block = math.ceil(rows / blocks / 24) * 24
-    out = a.new_empty(len(a), units)
+    out = empty((len(a), units), a.dtype)
     _product(a, b, bias, out, block, groups=groups, transposed=transposed)
     return out
 
@@ -175,6 +176,6 @@ def gradient(grad: Tensor, x: Tensor, groups: int, dtype: torch.dtype = torch.fl
     units, depth = grad.shape[1], x.shape[1]
     pieces, threads = groups * math.ceil(units / _band(units, depth)), torch.get_num_threads()
     splits = 1 if pieces >= 3 * threads else threads // math.gcd(pieces, threads)
-    parts = x.new_empty(splits * groups * units, depth, dtype=dtype)
+    parts = empty((splits * groups * units, depth), dtype)
     _gradient(grad, x, parts, splits, groups=groups)
     return parts if splits == 1 else parts.view(splits, -1, depth).sum(0)

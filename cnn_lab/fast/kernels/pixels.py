@@ -6,6 +6,7 @@ from torch import Tensor
 from cnn_lab.fast.kernels.bounds import expect
 from cnn_lab.fast.kernels.compiler import kernel
 from cnn_lab.fast.kernels.functions import inverse_root
+from cnn_lab.fast.kernels.memory import empty
 from cnn_lab.fast.kernels.vectors import (
     LANES,
     Array,
@@ -59,6 +60,6 @@ def _standardise(images: Array, given: Array | None, out: Array) -> None:
 def standardise(images: Tensor, given: Tensor | None, dtype: torch.dtype) -> Tensor:
     """By the given mean and scale of each colour, or else by each image's own."""
     given = None if given is None else given.repeat(1, images.shape[2])
-    out = images.new_empty(images.shape, dtype=dtype)
+    out = empty(images.shape, dtype)
     _standardise(images.contiguous().flatten(2), given, out.flatten(2))
     return out

@@ -10,6 +10,7 @@ from torch import Tensor
 from cnn_lab.fast.kernels.bounds import expect
 from cnn_lab.fast.kernels.compiler import kernel
 from cnn_lab.fast.kernels.lrn import Response, respond
+from cnn_lab.fast.kernels.memory import empty
 from cnn_lab.fast.kernels.vectors import (
     WORDS,
     Array,
@@ -46,8 +47,8 @@ class Geometry(NamedTuple):
 
 def outputs(like: Tensor, size: Pair, channels: int, window: Window | None) -> tuple[Tensor, Any]:
     """An empty batch of maps, pooled if there is a window, and room for each window's winner."""
-    out = like.new_empty(len(like), *(window.out if window else size), channels)
-    return out, torch.empty_like(out, dtype=torch.uint8) if window else None
+    out = empty((len(like), *(window.out if window else size), channels), like.dtype)
+    return out, empty(out.shape, torch.uint8) if window else None
 
 
 def expect_outputs(
@@ -159,5 +160,5 @@ class LrnPool(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
         x, winners = ctx.saved_tensors
-        _backward(x, grad.contiguous(), winners, out := grad.new_empty(ctx.shape), **ctx.steps)
+        _backward(x, grad.contiguous(), winners, out := empty(ctx.shape, grad.dtype), **ctx.steps)
         return out, None, None

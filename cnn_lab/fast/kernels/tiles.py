@@ -15,6 +15,7 @@ from cnn_lab.fast.kernels import matmul
 from cnn_lab.fast.kernels.batch_norm import channel_sums
 from cnn_lab.fast.kernels.bounds import expect, within
 from cnn_lab.fast.kernels.compiler import kernel
+from cnn_lab.fast.kernels.memory import empty
 from cnn_lab.fast.kernels.vectors import LANES, Array, claim, grid, loop, scratch, zeros
 from cnn_lab.network.convolution import Pair
 
@@ -132,7 +133,7 @@ def analyse(maps: Tensor, tiles: Tiles | None, dtype: torch.dtype) -> Tensor:
     if tiles is None:
         return maps.flatten(0, 2)
     rows, channels = len(maps) * math.prod(tiles.counts), maps.shape[3]
-    spectrum = maps.new_empty(rows * len(tiles.matrix) ** 2, channels, dtype=dtype)
+    spectrum = empty((rows * len(tiles.matrix) ** 2, channels), dtype)
     _analyse(maps, spectrum, tiles=tiles)
     return spectrum if tiles.planes else spectrum.view(rows, -1)
 
@@ -144,8 +145,9 @@ def synthesise(
         return spectrum.view(shape)
     size = len(tiles.matrix[0])
     reach = (tiles.counts[0] - 1) * tiles.step + size - tiles.before[0]
-    make = spectrum.new_zeros if size < tiles.step or reach < shape[1] else spectrum.new_empty
-    maps, bias = make(shape, dtype=dtype), None if bias is None else bias.repeat(shape[2])
+    maps, bias = empty(shape, dtype), None if bias is None else bias.repeat(shape[2])
+    if size < tiles.step or reach < shape[1]:
+        maps.zero_()
     _synthesise(spectrum.view(-1, shape[3]), bias, maps, tiles=tiles)
     return maps
 
