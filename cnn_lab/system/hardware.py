@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-_OMP_PAUSE_SOFT = 1  # from omp.h
+OMP_PAUSE_SOFT = 1  # from omp.h
 
 
 def available_cores(root: Path = Path("/")) -> int:
@@ -90,7 +90,7 @@ def openmp() -> Any:
         return None
     if hasattr(library, "omp_pause_resource_all"):
         # A forked child would wait for ever for its parent's threads. They start again when needed.
-        os.register_at_fork(before=lambda: library.omp_pause_resource_all(_OMP_PAUSE_SOFT))
+        os.register_at_fork(before=lambda: library.omp_pause_resource_all(OMP_PAUSE_SOFT))
     return library
 
 

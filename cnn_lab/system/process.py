@@ -10,13 +10,14 @@ import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
-from cnn_lab.system.hardware import match_threads_to_openmp, openmp
+from cnn_lab.system.hardware import OMP_PAUSE_SOFT, match_threads_to_openmp, openmp
 
 # From glibc's headers.
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_MMAP_MAX, _MADV_HUGEPAGE = -1, -3, -4, 14
 # Where glibc's own settings end up, once a process has freed large blocks.
 _USUAL_MALLOC = {_M_TRIM_THRESHOLD: 2**26, _M_MMAP_THRESHOLD: 2**25, _M_MMAP_MAX: 2**16}
 _GIGABYTE = 2**30
+_CROWDED_PERCENT = 30  # of one core, used by other programs
 _allowed = _tuned = False
 
 
@@ -25,7 +26,9 @@ def allow_tuning() -> None:
     global _allowed
     _allowed = True
     # Beside a busy program, a thread that spins as it waits takes the core from the one it awaits.
-    os.environ.setdefault("OMP_WAIT_POLICY", "passive")  # read once, when torch is imported
+    if "OMP_WAIT_POLICY" not in os.environ:  # these are read once, when torch is imported
+        os.environ["OMP_WAIT_POLICY"] = "passive"
+        os.environ.setdefault("GOMP_SPINCOUNT", "2000")  # enough to reach the next kernel
 
 
 @contextmanager
@@ -64,18 +67,23 @@ def tuned() -> Iterator[None]:
             afterwards.callback(libc.malloc_trim, ctypes.c_size_t(0))
             for setting in _USUAL_MALLOC.items():
                 afterwards.callback(libc.mallopt, *setting)
-            if "OMP_WAIT_POLICY" not in os.environ and openmp():
+            if "OMP_WAIT_POLICY" not in os.environ and hasattr(openmp(), "omp_pause_resource_all"):
                 done = threading.Event()
-                threading.Thread(target=_hold_idle_team, args=[done], daemon=True).start()
+                threading.Thread(target=_sleep_when_crowded, args=[done], daemon=True).start()
                 afterwards.callback(done.set)
         yield
 
 
-def _hold_idle_team(done: threading.Event) -> None:
-    """It is too late to set a policy, but libgomp stops spinning once threads outnumber cores."""
-    library = openmp()
-    library.GOMP_parallel(library.omp_get_thread_num, None, library.omp_get_num_procs() + 1, 0)
-    done.wait()
+def _sleep_when_crowded(done: threading.Event) -> None:
+    """It is too late to set a policy, but libgomp stops spinning while threads outnumber cores."""
+    import psutil
+
+    library, own = openmp(), psutil.Process()
+    while not done.wait(0.25):
+        if sum(psutil.cpu_percent(percpu=True)) - own.cpu_percent() > _CROWDED_PERCENT:
+            library.GOMP_parallel(library.omp_get_thread_num, None, library.omp_get_num_procs() + 1, 0)
+        else:
+            library.omp_pause_resource_all(OMP_PAUSE_SOFT)  # ends this thread's idle team
 
 
 def _keep_memory(libc: ctypes.CDLL) -> None:
