@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from cnn_lab.fast.kernels import store, vectors
+from cnn_lab.fast.kernels.memory import empty
 from cnn_lab.fast.kernels.threads import PARAMETERS, run_on_threads
 from cnn_lab.fast.kernels.vectors import ELEMENTS, Array, Value, emit
 from cnn_lab.system import hardware
@@ -19,7 +20,7 @@ from cnn_lab.system.errors import UserError
 
 # Every OpenMP thread enters here. If the team is smaller than asked for, each does several parts.
 # The call is an array of integers: parts, scratch memory, a flag that the kernel sets if it
-# refuses the shapes, then two for each argument.
+# refuses the shapes, the count of claimed parts, then two for each argument.
 _TEMPLATE = """
 define void @kernel({parameters}) nounwind "min-legal-vector-width"="512" {{
 entry:
@@ -64,7 +65,7 @@ def kernel(body: Callable[..., None]) -> Callable[..., None]:
         if torch.is_grad_enabled():  # as in a backward pass with create_graph
             raise UserError("Second derivatives need trainer.fast_kernels=false.")
         threads = torch.get_num_threads()
-        call = [threads, 0, 0]
+        call = [threads, 0, 0, 0]
         forms: list[Any] = []
         for argument in arguments:
             if isinstance(argument, Tensor):
@@ -84,7 +85,7 @@ def kernel(body: Callable[..., None]) -> Callable[..., None]:
                 source, scratch_bytes = _trace(body, forms, constants)
                 compiled[key] = _load(source, body.__name__), scratch_bytes
         function, scratch_bytes = compiled[key]
-        memory = torch.empty(threads * scratch_bytes, dtype=torch.uint8, device="cpu")
+        memory = empty([threads * scratch_bytes], torch.uint8)
         call[1] = memory.data_ptr()
         slots = (ctypes.c_int64 * len(call))(*call)
         run_on_threads(function, slots, threads)
@@ -119,7 +120,7 @@ def _trace(body: Any, forms: list[Any], constants: dict[str, Any]) -> tuple[str,
         dtype, rank, *shape = form
         return Array(read("ptr", slot), dtype, [read("i64", slot + 1), *shape][-rank:])
 
-    body(*(argument(3 + 2 * place, form) for place, form in enumerate(forms)), **constants)
+    body(*(argument(4 + 2 * place, form) for place, form in enumerate(forms)), **constants)
     text = map("\n".join, (program.cells, program.lines, sorted(program.declarations)))
     source = _TEMPLATE.format(*text, parameters=PARAMETERS, scratch_bytes=program.scratch_bytes)
     return source, program.scratch_bytes
