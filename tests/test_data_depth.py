@@ -111,7 +111,7 @@ def test_a_hot_pixel_or_a_broken_image_leaves_the_range_alone(seed):
 
 def test_a_run_scales_files_arrays_and_its_export_alike():
     stored = write(KINDS["signed.tif"])
-    run = cnn_lab.train(*TINY, "model.normalize=dataset", "trainer.max_steps=40")
+    run = cnn_lab.train(*TINY, "trainer.max_steps=40")
     low, high = run.read_settings().data.range
     assert run.result.val["accuracy"] == 100 and -1100 < low <= -990 and 480 < high < 600
     model, files = cnn_lab.load(run), [Path("scans", name) for name in stored]

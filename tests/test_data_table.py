@@ -129,6 +129,7 @@ def test_numbers_as_labels_are_not_taken_for_ids(load):
         ("file,is_valid\n1.png,True\n2.png,False\n", "no labels"),
         ("id,a,b\n1,1,0\n2,,1\n3,-1,1\n", "line 4: a is -1.*data.uncertain"),
         ("id,a\n1,1\n2,0\n3,-1\n", "line 4: a is -1.*data.uncertain"),
+        ("id,label,split\n1,a,trn\n2,b,trn\n3,a,val\n", "line 2: 'trn'.*split_column=none"),
         ("id,label,split\n1,a,0\n2,b,0\n3,a,1\n4,b,1\n", "which value of split means training"),
         ('id\tlabel\n1\t{{"a": "x", "b": "y"}}\n2\tb\n', "Which part of the cell"),
         ("image,label\nhttp://tool.example/other/1.png,a\n", "tool.example/other/1.png"),

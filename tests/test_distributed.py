@@ -1,7 +1,6 @@
 import contextlib
 import os
 import shlex
-import signal
 import subprocess
 import sys
 from pathlib import Path

@@ -84,7 +84,9 @@ def _sleep_when_crowded(done: threading.Event) -> None:
     library, own = openmp(), psutil.Process()
     while not done.wait(0.25):
         if sum(psutil.cpu_percent(percpu=True)) - own.cpu_percent() > _CROWDED_PERCENT:
-            library.GOMP_parallel(library.omp_get_thread_num, None, library.omp_get_num_procs() + 1, 0)
+            library.GOMP_parallel(
+                library.omp_get_thread_num, None, library.omp_get_num_procs() + 1, 0
+            )
         else:
             library.omp_pause_resource_all(OMP_PAUSE_SOFT)  # ends this thread's idle team
 

@@ -43,7 +43,7 @@ def _holds_sides(column: Column, alone: bool) -> bool:
     sides = [_SIDES.get(_words(cell)) for cell in set(column.cells)]
     if not _SPLIT_HEADING.fullmatch(_words(column.heading)):
         return not alone and all(sides) and len(set(sides)) > 1
-    if 2 * sum(_words(cell) in _SIDES for cell in column.cells) > len(column.cells):
+    if any(sides):
         return True
     numbered = {whole_number(cell) for cell in column.cells} <= {*_NUMBERED, "3"}
     return not _SIDE_HEADING.fullmatch(_words(column.heading)) and (numbered or column.of_flags)
@@ -78,7 +78,10 @@ def read_splits(columns: list[Column], lines: list[int], data: Csv) -> list[Spli
     meanings = _meanings(first, data)
     for line, cell in zip(lines, first.cells, strict=True):
         if cell not in meanings:
-            raise UserError(f"{data.table}, line {line}: {cell!r} is not train, val or test.")
+            raise UserError(
+                f"{data.table}, line {line}: {cell!r} is not train, val or test. Correct it, or "
+                f"leave {first.name} unused with data.split_column=none."
+            )
     return [meanings[cell] for cell in first.cells]
 
 
