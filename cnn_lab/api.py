@@ -17,6 +17,7 @@ from cnn_lab.system.errors import UserError
 from cnn_lab.system.process import importing_torch
 from cnn_lab.system.ranks import launched
 from cnn_lab.system.storage import user_path
+from cnn_lab.training.repair import repair
 from cnn_lab.training.resume import resume as resume_run
 
 if TYPE_CHECKING:
@@ -61,7 +62,7 @@ def resume(
     run: str | os.PathLike[str], *overrides: str, data: Any = None, trust_code: bool = False
 ) -> RunFolder:
     """Continue a run. One that was given `data` needs the same again."""
-    folder = RunFolder(run)
+    repair(folder := RunFolder(run))
     with _reading(data, folder.read_settings(trust_code)):
         resume_run(folder, overrides, Composer(), trust_code)
     return folder

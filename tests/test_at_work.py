@@ -5,6 +5,7 @@ import io
 import json
 import os
 import shutil
+import subprocess
 from pathlib import Path
 
 import numpy as np
@@ -15,7 +16,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from photos import FROZEN, TRANSFORMER, draw_photos, scene
 from PIL import Image
-from running import cli
+from running import COMMAND, cli, not_on_windows
 
 import cnn_lab
 from cnn_lab.inference import int8
@@ -212,3 +213,39 @@ def test_int8_that_loses_much_is_not_written():
     with pytest.raises(ExportError, match="loses too much"):
         int8.export_int8(model, dataset, Path("bad.onnx"))
     assert not Path("bad.onnx").exists()
+
+
+def test_a_rare_class_is_as_often_right_as_its_probability_says():
+    known = draw_photos("known", {"red": 460, "green": 60}, tints=FAINT)
+    new = draw_photos("new", {"red": 920, "green": 120}, 1, FAINT)
+    model = cnn_lab.load(cnn_lab.learn(known, *FROZEN))
+    predictions = model.predict(new)
+    rare = [each for each in predictions if each.label == "green"]
+    right = np.mean([each.path.parent.name == "green" for each in rare])
+    assert right < 0.8
+    assert np.mean([each.probability for each in rare]) == pytest.approx(right, abs=0.1)
+
+    content, _ = converted(model)
+    about = onnxruntime.InferenceSession(content).get_modelmeta().custom_metadata_map
+    pixels = np.stack([each for _, each in model.stream(new)])
+    answers = (run_onnx(content, [pixels]) * json.loads(about["class_weights"])).argmax(1)
+    agree = [model.classes[i] == p.label for i, p in zip(answers, predictions, strict=True)]
+    assert np.mean(agree) > 0.98
+
+
+def test_predict_does_not_read_what_it_wrote_below_the_pictures(run):
+    draw_photos("new", {"red": 2})
+    words = ["predict", run.path, "new", "--sort", "new/sorted", "--explain", "new/why"]
+    assert len(rows(cli(*words))) == len(rows(cli(*words))) == 2
+
+
+def test_a_precision_out_of_reach_is_explained(run, capsys):
+    assert all(each.doubt for each in cnn_lab.load(run).predict(stripes(2), doubt=0.9999))
+    assert "too few, or too often wrong, to show a precision of 0.9999" in capsys.readouterr().err
+
+
+@not_on_windows("a file's name cannot hold one")
+def test_a_carriage_return_in_a_name_stays_within_its_row(run):
+    scene(np.random.default_rng(0)).save("a\r=1.png")
+    printed = subprocess.check_output([*COMMAND, "predict", run.path, "a\r=1.png"]).decode()
+    assert [row["path"] for row in csv.DictReader(io.StringIO(printed, ""))] == ["a\r=1.png"]

@@ -2,7 +2,6 @@
 
 import json
 import re
-import shlex
 import shutil
 from pathlib import Path
 
@@ -134,7 +133,7 @@ def test_the_audit_is_worked_through_and_its_command_trains_on_the_file(page, au
     saved = [(row["path"], row["correction"]) for row in table("corrections.csv")]
     assert saved == list(zip(listed, ["'=red", "skip", "green"], strict=True))
 
-    cli(*shlex.split(page.inner_text("#audit pre"))[1:], "hydra.run.dir=again")
+    cli(*pasted(page.inner_text("#audit pre"))[1:], "hydra.run.dir=again")
     labels = {row.path: row.labels for row in RunFolder("again").read_split()}
     assert [labels.get(path) for path in listed] == [("=red",), None, ("green",)]
 
@@ -145,7 +144,7 @@ def test_a_sweep_and_its_jobs_link_both_ways_and_the_advice_works(page):
     scores = [f"{float(row['val_accuracy_mean']):.2f}" for row in table("sweep/leaderboard.csv")]
     assert page.locator("tbody b").all_inner_texts() == scores
     page.get_by_role("link", name="1", exact=True).press("Enter")
-    words = shlex.split(page.inner_text(".advice pre"))
+    words = pasted(page.inner_text(".advice pre"))
     page.get_by_role("link", name="Back to its sweep").click()
     assert page.inner_text(".kicker") == "cnn-lab comparison"
     Path("elsewhere").mkdir()

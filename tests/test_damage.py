@@ -13,6 +13,7 @@ import signal
 import traceback
 from collections import Counter
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 from photos import FROZEN, draw_photos
@@ -309,3 +310,41 @@ def test_other_data_is_scored_without_the_split():
     make("finished").split_file.unlink()
     status, printed, said = command(f"eval it data.root={draw_photos('more', {'red': 3}, seed=1)}")
     assert status == 0 and "Test (3 images)" in printed and "split.csv is missing" in said
+
+
+def test_a_finished_run_without_its_checkpoints_keeps_its_result():
+    run = make("finished")
+    shutil.rmtree(run.last_checkpoint.parent)
+    run.blocks_file.unlink()
+    before = contents("it")
+    status, _, said = command("resume it")
+    assert status == 2 and "blocks.jsonl is missing" in said and contents("it") == before
+
+
+def test_a_result_that_is_restored_but_not_scored_again_is_named_by_predict():
+    run = make("finished")
+    run.result_file.unlink()
+    Path("photos").rename("moved")
+    assert command("resume it")[0] == 2
+    assert "result.json says that the run has not ended" in command("predict it moved/red")[2]
+    Path("moved").rename("photos")
+    run.result_file.unlink()
+    assert cnn_lab.resume("it").result.status == "finished"
+
+
+def test_a_sweep_says_how_to_get_past_a_damaged_job():
+    make("sweep")
+    jobs = (RunFolder(folder) for folder in Path("it").glob("[0-9]"))
+    job = next(job for job in jobs if job.started and job.result.status == "interrupted")
+    cut_at_a_line(job.last_checkpoint, random.Random(0))
+    assert f"delete {Path('it', job.path.name, 'checkpoints')}, and" in command("resume it")[2]
+    shutil.rmtree(job.last_checkpoint.parent)
+    command("resume it")
+    assert job.result.status == "finished"
+
+
+def test_ctrl_c_while_the_page_is_drawn_leaves_the_run_finished(monkeypatch):
+    monkeypatch.setattr("cnn_lab.report.run_page.render", Mock(side_effect=KeyboardInterrupt))
+    with pytest.raises(KeyboardInterrupt):
+        make("finished")
+    assert RunFolder("it").result.status == "finished" and RunFolder("it").result.val

@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
+from cnn_lab.data import cache, sources
 from cnn_lab.data.sources import load_dataset, load_for_scoring
 from cnn_lab.data.sources.cifar10 import Cifar10
 from cnn_lab.data.sources.cifar10 import archive as cifar
@@ -105,6 +106,16 @@ def test_changed_files_are_read_again(batches):
     load_dataset(Cifar10(root=batches), 32)
     (batches / "test_batch.bin").write_bytes(bytes(20 * 3073))
     assert not load_dataset(Cifar10(root=batches), 32).pixels[100:].any()
+
+
+def test_zeros_in_the_cache_are_noticed_whatever_its_stamp_says(batches, home, monkeypatch):
+    monkeypatch.setattr(cache, "stamp", lambda file: "unchanged")
+    pixels = load_dataset(Cifar10(root=batches), 32).pixels.copy()
+    (file,) = home.rglob("*.pixels")
+    with file.open("r+b") as opened:
+        opened.write(bytes(pixels.nbytes // 2))
+    sources._load_last.cache_clear()  # as in a new process
+    assert np.array_equal(load_dataset(Cifar10(root=batches), 32).pixels, pixels)
 
 
 def test_scoring_matches_classes_by_name(batches):

@@ -8,12 +8,13 @@ from pathlib import Path
 import numpy as np
 import pytest
 from PIL import Image
-from running import SMOKE, cli
+from running import SMOKE, cli, not_on_windows, start
 
 import cnn_lab
 from cnn_lab import UserError
 from cnn_lab.cli.arguments import parse_arguments
 from cnn_lab.cli.commands import COMMANDS
+from cnn_lab.runs.folder import RunFolder
 from cnn_lab.system.errors import missing_extra
 
 
@@ -129,3 +130,10 @@ def test_forced_colour_puts_no_progress_bar_into_json():
 
 def test_the_help_fits_80_columns():
     assert max(map(len, cli("--help").stdout.splitlines())) <= 80
+
+
+@not_on_windows("it reports a closed pipe as an invalid argument")
+def test_a_run_goes_on_when_its_reader_has_gone():
+    with start("experiment=smoke", "trainer.max_steps=2", "hydra.run.dir=run") as process:
+        process.stdout.close()
+    assert process.returncode == 0 and RunFolder("run").result.status == "finished"

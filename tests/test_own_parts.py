@@ -11,10 +11,11 @@ import pytest
 import torch
 from photos import FROZEN, TINTS, scene
 from running import SMOKE, assert_same_weights, cli
-from torch.utils.data import DataLoader, Subset, TensorDataset
+from torch.utils.data import ConcatDataset, DataLoader, Subset, TensorDataset
 
 import cnn_lab
 from cnn_lab import UserError
+from cnn_lab.data.sources.arrays.items import Items
 from cnn_lab.inference.export import export
 from cnn_lab.runs.folder import RunFolder
 
@@ -138,6 +139,8 @@ def test_learn_on_float_tensors_predicts_reports_and_exports(data):
     assert run.result.val["accuracy"] > 90 and run.result.classes == ["0", "1", "2"]
     model = cnn_lab.load(run)
     assert model.predict(tensors[:5], top=3) == model.predict(images[:5], top=3)
+    with pytest.warns(match="the run knows 0–1"):
+        assert model.predict(tensors[0].bfloat16() * 255)[0].error
     assert "Wrote" in export(model, Path("model.onnx"))
     page = run.report_file.read_bytes()
     cli("report", run.path)
@@ -186,3 +189,14 @@ def test_a_notebook_shows_one_bar_plain_lines_and_the_page():
     bars = [output for output in cell.outputs if output.output_type == "display_data"]
     assert 1 <= len(bars) <= 3 and "progress" not in json.dumps(bars)
     assert cell.outputs[-1].data["text/html"].startswith("<iframe")
+
+
+def test_labels_that_a_transform_has_changed_are_not_given_the_old_names(data):
+    pictures = Pictures(*data)
+    assert Items(Subset(pictures, [0]), "train").item(0)[2] == (data[1][0],)
+    pictures.target_transform = int
+    assert Items(Subset(pictures, [0]), "train").item(0)[2][0].isdigit()
+    other = Pictures(*data)
+    other.classes = Pictures.classes[::-1]
+    with pytest.raises(UserError, match="different classes"):
+        Items(ConcatDataset([Pictures(*data), other]), "train")

@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from photos import FROZEN, draw_photos
 from reported import NAMES, report, train
 from sklearn import metrics
 
@@ -218,3 +219,25 @@ def test_every_point_of_a_chart_was_measured_and_lies_in_order_inside_the_frame(
         assert measured.max() == values[np.isfinite(values)].max()
         assert (np.diff(y[measured.argsort()]) <= 0).all()
         assert ((x > 0) & (x < charts.WIDTH) & (y > 0) & (y < charts.HEIGHT)).all()
+
+
+def test_an_index_keeps_runs_on_other_images_apart_and_overwrites_nothing():
+    words = [*FROZEN, "data=folder", "data.root=photos", "trainer.max_steps=1"]
+    for seed in (0, 1):
+        draw_photos("photos", {"red": 10, "green": 10}, seed)
+        cnn_lab.train(*words, f"hydra.run.dir=work/{seed}")
+    Path("work/result.json").write_text("of another program")
+    assert report("work") == 0
+    assert "not ranked against each other" in Path("work/report.html").read_text("utf-8")
+    Path("comparison.html").write_text("mine")
+    with pytest.raises(cnn_lab.UserError, match="not a page of cnn-lab"):
+        report("work/0", "work/1")
+
+
+def test_a_score_whose_images_all_leak_promises_nothing():
+    shutil.copytree(draw_photos("photos/train", {"red": 10, "green": 10}), "photos/val")
+    Path("first.csv").write_text("path,correction\n")
+    words = [*FROZEN, "data.corrections=first.csv"]
+    page = read(cnn_lab.learn("photos", *words))
+    assert "says nothing about new pictures" in page and "of the same kind, expect" not in page
+    assert "corrections.csv" not in page

@@ -21,7 +21,7 @@ from running import (
 )
 
 import cnn_lab
-from cnn_lab.report.ranking import rank
+from cnn_lab.report.ranking import Member, rank
 from cnn_lab.runs.folder import RunFolder
 from cnn_lab.runs.result import Result
 from cnn_lab.runs.sweep import SweepFolder
@@ -157,6 +157,10 @@ def test_a_stored_launcher_cannot_name_code():
             resume_sweep(sweep, Composer(), {}, trust_code=False)
 
 
+def ranked(jobs):
+    return rank([(Member.of(run), swept) for run, swept in jobs])
+
+
 def scored(name, accuracy, *words):
     run = RunFolder(name)
     run.create(cnn_lab.configure(*SMOKE, *words), [])
@@ -180,7 +184,7 @@ def test_ranking_is_honest(first, second, leader, note):
         for name, accuracies in (("=a", first), ("b", second))
         for seed, accuracy in enumerate(accuracies)
     ]
-    board = rank(jobs)
+    board = ranked(jobs)
     assert board.rows[0].swept == {"loss": leader}
     assert note in board.notes[0]
     write_csv(Path("board.csv"), board.cells()[1])
@@ -188,7 +192,7 @@ def test_ranking_is_honest(first, second, leader, note):
 
 
 def test_different_data_is_not_ranked():
-    board = rank([(scored(str(n), n, f"data.images={n}"), {"data.images": n}) for n in (50, 60)])
+    board = ranked([(scored(str(n), n, f"data.images={n}"), {"data.images": n}) for n in (50, 60)])
     assert [row.rank for row in board.rows] == [None, None]
 
 
@@ -273,4 +277,4 @@ def test_null_lists_and_quoted_text_can_be_swept():
 
 def test_one_seed_run_twice_says_nothing_of_noise():
     jobs = [(scored(f"{n}{copy}", n), {"loss": n}) for n in (60, 70) for copy in "ab"]
-    assert "one run each" in rank(jobs).notes[0]
+    assert "one run each" in ranked(jobs).notes[0]

@@ -108,7 +108,7 @@ def _command_parser(name: str) -> argparse.ArgumentParser:
     if name == "report":
         parser.add_argument("folders", nargs="+", type=Path, metavar="DIR")
         parser.add_argument(
-            "-o", "--output", type=Path, metavar="FILE", help="where to write a comparison"
+            "-o", "--output", type=Path, metavar="FILE", help="where to write the page"
         )
     else:
         parser.add_argument("run", type=Path, metavar="DIR" if name == "resume" else "RUN")

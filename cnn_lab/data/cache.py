@@ -104,13 +104,23 @@ def cached_array(
     """The `count` images that `make` yields, made again for another `version` or after damage."""
     with _claimed(root, size, "array") as folder:
         file, record = folder / f"{_short_hash(version)}.pixels", folder / "stamp"
-        if not (record.is_file() and record.read_bytes() == stamp(file).encode()):
+        if not (record.is_file() and record.read_bytes() == _sampled(file).encode()):
             _remove_all_but(file)
             check_room(folder, count, size)
             with atomic_write(file) as output:
                 output.writelines(pixels.tobytes() for pixels in make())
-            write_text(record, stamp(file))
+            write_text(record, _sampled(file))
         return _mapped(file, count, size)
+
+
+def _sampled(file: Path) -> str:
+    """Its stamp, and a checksum of some of its pages, for damage that leaves the stamp."""
+    checksum = 0
+    with suppress(OSError), file.open("rb", buffering=0) as opened:
+        for place in np.linspace(0, file.stat().st_size, 256, endpoint=False, dtype=np.int64):
+            opened.seek(place)
+            checksum = zlib.crc32(opened.read(4096), checksum)
+    return f"{stamp(file)} {checksum}"
 
 
 def cached_result(

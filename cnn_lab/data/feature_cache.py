@@ -29,10 +29,12 @@ def fill_from_cache(
     output_bytes: int,
     compute: Callable[[np.ndarray], np.ndarray],
     batch_size: int,
+    whole_set: bool = True,
 ) -> int:
     """Fill the output beside each of `count` images, and give how many had to be computed.
 
     `name` must change with anything that changes `compute`, which takes a batch of images.
+    Only a `whole_set` tells how much room its data needs, so only that makes room.
     """
     path, computed = data_home() / "features" / f"{name}.features", 0
     waiting: list[tuple[bytes, np.ndarray, np.ndarray]] = []
@@ -46,7 +48,8 @@ def fill_from_cache(
         return len(keys)
 
     with writing(path), progress_bar("Computing features", count) as advance:
-        _make_room(path, count * output_bytes)
+        if whole_set:
+            _make_room(path, count * output_bytes)
         with path.open("a+b", buffering=0) as file:
             records = _Records(file, output_bytes)
             for pixels, output in images:

@@ -9,6 +9,7 @@ from typing import BinaryIO
 
 import filelock
 
+from cnn_lab.system.console import stderr
 from cnn_lab.system.errors import UserError
 
 if sys.platform != "win32":  # which by itself keeps a file that is in use
@@ -20,13 +21,21 @@ def writing(target: Path) -> Iterator[None]:
     """Be the only process that works on `target`, a path in the data home."""
     try:
         target.parent.mkdir(parents=True, exist_ok=True)
-        with _lock(target):
+        with _wait_for(target):
             yield
     except OSError as error:
         raise UserError(
             f"Cannot write {target}: {error.strerror or error}. "
             "Make room there, or set CNN_LAB_HOME to another folder."
         ) from error
+
+
+def _wait_for(target: Path) -> AbstractContextManager[object]:
+    try:
+        return _lock(target).acquire(timeout=3)
+    except filelock.Timeout:
+        stderr.print(f"Waiting for another process that is writing {target}.")
+        return _lock(target).acquire()
 
 
 def only_if_idle(target: Path) -> AbstractContextManager[object]:

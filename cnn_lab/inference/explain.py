@@ -3,6 +3,7 @@
 import itertools
 import math
 import re
+from collections import Counter
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -87,7 +88,7 @@ def overlay(pixels: np.ndarray, heat: np.ndarray, side: int) -> Image.Image:
 
 
 def save_explanation(
-    model: Model, prediction: Prediction, pixels: np.ndarray, folder: Path
+    model: Model, prediction: Prediction, pixels: np.ndarray, folder: Path, tried: Counter[str]
 ) -> None:
     """Write `NAME.LABEL.png` for each label of a file's prediction, overwriting nothing."""
     assert prediction.path is not None
@@ -97,7 +98,8 @@ def save_explanation(
         # Letters only, and few enough for a file name in any script.
         words = (prediction.path.stem[:36], label[:20])
         stem = ".".join(re.sub(r"[^\w-]", "_", word) for word in words)
-        for number in itertools.count(1):
+        for number in itertools.count(tried[stem] + 1):
+            tried[stem] = number
             name = f"{stem}.png" if number == 1 else f"{stem}.{number}.png"
             with suppress(FileExistsError), (folder / name).open("xb") as file:
                 overlay(pixels, heat, SAVED_SIDE).save(file, "PNG", compress_level=1)

@@ -103,6 +103,11 @@ def thresholds(model: Model) -> list[float] | None:
     return model.probabilities(logits[None])[0].tolist()
 
 
+def class_weights(model: Model) -> list[float]:
+    """The answer is the class whose probability, times its weight, is highest."""
+    return model.loss.favour.tolist() if model.calibration else [1.0] * len(model.classes)
+
+
 def _convert(model: Model, example: Tensor) -> bytes:
     with quiet():
         program = torch.onnx.export(
@@ -131,6 +136,7 @@ def _convert(model: Model, example: Tensor) -> bytes:
         background=BACKGROUND,
         activation="softmax" if model.settings.loss.picks_one_class else "sigmoid",
         multi_label=json.dumps(model.task.multi_label),
+        class_weights=json.dumps(class_weights(model)),
         thresholds=json.dumps(thresholds(model)),
         temperature=json.dumps(model.calibration and model.calibration.temperature),
         tta=model.settings.trainer.tta,

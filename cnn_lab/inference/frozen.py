@@ -52,7 +52,9 @@ class FrozenBlocks:
         with torch.autocast(images.device.type, torch.bfloat16, enabled=self.bf16):
             return self._forward(images).float()
 
-    def table(self, dataset: Dataset, rows: np.ndarray, views: Sequence[View]) -> FeatureTable:
+    def table(
+        self, dataset: Dataset, rows: np.ndarray, views: Sequence[View], training: bool = False
+    ) -> FeatureTable:
         """The output for each view of each of `rows`."""
         shape = self.network.part(0, self.count)[-1].out_shape
         values = np.zeros((len(views), len(dataset.pixels), *shape), np.float32)
@@ -69,6 +71,7 @@ class FrozenBlocks:
             output_bytes=values[0, 0].nbytes,
             compute=lambda pixels: self(torch.from_numpy(pixels).to(device)).cpu().numpy(),
             batch_size=max(1, batch_size),
+            whole_set=training,
         )
         return FeatureTable(self.count, values, rows, computed)
 

@@ -31,6 +31,7 @@ def export_int8(model: Model, dataset: Dataset, path: Path) -> str:
     limits = np.array(export.thresholds(model) or 0)
     original = model.probabilities(logits).numpy()
     small = export.run(scored, (dataset.pixels[batch] for batch in model.batches(rows)))
+    original, small = (each * export.class_weights(model) for each in (original, small))
 
     task, labels = model.task, dataset.labels[rows]
     before, after = (task.score(p, labels, p - limits)[task.metric] for p in (original, small))

@@ -30,6 +30,7 @@ from cnn_lab.runs.result import Scores
 from cnn_lab.runs.split import SCORED, SplitName
 from cnn_lab.settings import Settings
 from cnn_lab.settings.training import TestViews
+from cnn_lab.system.console import stderr
 from cnn_lab.system.devices import choose_device, exact_arithmetic, has_bf16
 from cnn_lab.system.errors import UserError
 from cnn_lab.task.calibration import out_of_fold_thresholds
@@ -58,6 +59,7 @@ class Model:
     ) -> None:
         result = run.result
         self.run, self.calibration = run, result.calibration
+        self._ended = result.status not in ("running", "interrupted")
         self.settings, self.size, self.task = settings, settings.model.size, result.task
         self.classes, self._epochs = self.task.classes, result.epochs
         self.batch_size = batch_size or max(1, min(256, BATCH_PIXELS // self.size.pixels))
@@ -124,9 +126,14 @@ class Model:
         return self.confidences(leads)
 
     def confidences(self, logits: Tensor, dtype: torch.dtype = torch.float32) -> Tensor:
-        """The probability of each image's likeliest class."""
+        """The probability of each image's first answer."""
         blocks = (some.nan_to_num().to(dtype) for (some,) in in_blocks(logits))
-        return torch.cat([self.probabilities(some).amax(1) for some in blocks])
+        firsts = (self.probabilities(b).gather(1, self._ranks(b).argmax(1, True)) for b in blocks)
+        return torch.cat(list(firsts))[:, 0]
+
+    def _ranks(self, logits: Tensor) -> Tensor:
+        """By logit, as the scores are: a sigmoid rounds all large ones to 1."""
+        return logits if self.thresholds is None else self.loss.unbiased(logits)
 
     # Scoring a data set.
 
@@ -246,6 +253,9 @@ class Model:
         if top is not None and top < 1:
             raise UserError(f"top must be 1 or more, not {top}.")
         judge = self._doubt(PRECISION if doubt is True else doubt) if doubt else None
+        if not self._ended:
+            line = f"{self.run.result_file} says that the run has not ended"
+            stderr.print(f"{line}, so its probabilities are not calibrated.", style="yellow")
         return self._stream(paths_or_images, top, judge, features)
 
     def _stream(
@@ -279,13 +289,25 @@ class Model:
                 "This run cannot mark doubt: it has not ended, had no validation images, or is "
                 f"from release 0.1.0. Train it with: {self.run.command(verb, self.settings, *more)}"
             )
-        return Doubt(read_experience(self.run), precision)
+        judge = Doubt(read_experience(self.run), precision)
+        if math.isinf(judge.least_sureness):
+            stderr.print(
+                f"Every answer is unsure: the run's validation images are too few, or too often "
+                f"wrong, to show a precision of {precision:g}. Ask for less, with --precision.",
+                style="yellow",
+            )
+        return judge
 
     def _checked(self, image: Decoded | UnreadableImage) -> Decoded | UnreadableImage:
-        """A dim image of many bits would be black to a run that has no range for it."""
-        if isinstance(image, UnreadableImage) or self.settings.data.range or not image.extent:
+        """Refuse an image that would be black or white to the run, for its scale alone."""
+        if isinstance(image, UnreadableImage) or not image.extent:
             return image
-        if image.pixels.max() <= DIM < (high := image.extent[1]) / 2:
+        known, high = self.settings.data.range, image.extent[1]
+        if known == (0, 1) and high > DIM:
+            return UnreadableImage(
+                f"its values reach {high:g}, and the run knows 0–1; scale it as the training images"
+            )
+        if not known and image.pixels.max() <= DIM < high / 2:
             return UnreadableImage(
                 f"its values reach only {high:g}, and the run knows 8-bit images; save it in 8 bits"
             )
@@ -298,9 +320,7 @@ class Model:
         leads, chances = self._leads(logits), self.probabilities(logits).numpy()
         marks = judge.marks(self.sureness(leads), features) if judge else [None] * len(images)
         answers = self.task.decide(leads.numpy())
-        # By logit, as the scores are: a sigmoid rounds all large ones to 1.
-        ranks = logits if self.thresholds is None else self.loss.unbiased(logits)
-        counts = self.task.count_answers(leads.numpy())
+        ranks, counts = self._ranks(logits), self.task.count_answers(leads.numpy())
         if top:
             counts = np.full(len(images), min(top, len(self.classes)))
         elif self.task.multi_label:

@@ -3,19 +3,21 @@
 import csv
 import os
 import sys
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
 from cnn_lab.inference.answers import Embeddings, Prediction
 from cnn_lab.inference.explain import save_explanation
+from cnn_lab.inference.inputs import single_images
 from cnn_lab.inference.model import Model
 from cnn_lab.inference.sorting import Sorter
 from cnn_lab.system.console import stderr
-from cnn_lab.system.storage import atomic_write, to_cell
+from cnn_lab.system.storage import atomic_write, expand_home, to_cell
 from cnn_lab.system.text import counted, shown
 
 
@@ -35,10 +37,12 @@ def print_predictions(model: Model, paths: Sequence[Path], request: Request) -> 
     if sorter and not model.calibration and not request.doubt:
         stderr.print("This run cannot mark doubt, so no picture is set apart.", style="yellow")
     doubt = request.precision or request.doubt or bool(sorter and model.calibration)
-    stream = model.stream(paths, request.top, doubt, features=bool(request.embeddings))
+    stream = model.stream(
+        _images(paths, request), request.top, doubt, features=bool(request.embeddings)
+    )
     sys.stdout.reconfigure(encoding="utf-8", errors="surrogateescape")  # type: ignore[union-attr]
     _print_row(["path", "label", "probability", "doubt"][: 3 + request.doubt])
-    failed, unlabelled, embedded = 0, 0, []
+    failed, unlabelled, embedded, names = 0, 0, [], Counter[str]()
     for prediction, pixels in stream:
         if pixels is None:
             stderr.print(f"Cannot read {prediction.path}: {prediction.error}", style="yellow")
@@ -46,7 +50,7 @@ def print_predictions(model: Model, paths: Sequence[Path], request: Request) -> 
             continue
         unlabelled += not _print_rows(prediction, request.doubt)
         if request.explain:
-            save_explanation(model, prediction, pixels, request.explain)
+            save_explanation(model, prediction, pixels, request.explain, names)
         if sorter:
             sorter.add(prediction)
         if request.embeddings:
@@ -59,6 +63,16 @@ def print_predictions(model: Model, paths: Sequence[Path], request: Request) -> 
     if request.embeddings and embedded:
         _save(Embeddings.of(embedded, model.feature_count), request.embeddings)
     return not failed
+
+
+def _images(paths: Sequence[Path], request: Request) -> Iterator[Any]:
+    """All but those that an earlier call has written into a folder below."""
+    outputs = [folder.absolute() for folder in (request.sort, request.explain) if folder]
+    for path in paths:
+        below = {folder for folder in outputs if expand_home(path).absolute() in folder.parents}
+        for image in single_images(path, has_bands=False):
+            if not below or below.isdisjoint(cast(Path, image).absolute().parents):
+                yield image
 
 
 def _print_rows(prediction: Prediction, with_doubt: bool) -> int:

@@ -49,9 +49,9 @@ def headlines(result: Result) -> list[Headline]:
     for split, scores in splits.items():
         if scores:
             count, clean = result.counts[split], scores.get("without_leaks", {})
-            kept = clean.get("images") or count
+            kept = clean.get("images", count)
             found.append(Headline(split, scores | clean, kept, count - kept))
-    return found
+    return sorted(found, key=lambda headline: not headline.images)
 
 
 def advice(run: RunFolder, settings: Settings, findings: list[Finding]) -> list[Advice]:

@@ -6,13 +6,14 @@ import statistics
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 from cnn_lab.runs.folder import RunFolder
 from cnn_lab.runs.result import Result, Scores
+from cnn_lab.runs.split import SplitRow
 from cnn_lab.runs.sweep import SweepFolder
 from cnn_lab.settings import Settings
-from cnn_lab.settings.overrides import differing
 from cnn_lab.system.storage import write_csv
 
 REPEATS = ("seed", "data.fold")
@@ -27,6 +28,20 @@ class Member:
     """None for a trial that was refused before it had a folder."""
     result: Result | None
     """None until the job starts."""
+
+    @classmethod
+    def of(cls, run: RunFolder) -> "Member":
+        settings = run.read_settings(trust_code=True) if run.config_file.is_file() else None
+        return cls(run, settings, run.result if run.started else None)
+
+    @cached_property
+    def split(self) -> list[SplitRow]:
+        return self.run.read_split() or []
+
+    def images(self, scored: bool = False) -> int:
+        """Equal for runs on the same images and labels; with `scored`, on the same validation."""
+        rows = (r for r in self.split if not scored or r.split == "val" or r.fold is not None)
+        return hash(frozenset((row.digest or row.path, row.labels) for row in rows))
 
     @property
     def status(self) -> str:
@@ -164,34 +179,26 @@ def shown_value(value: Any) -> str:
     return "" if value is None else f"{value:.4g}" if isinstance(value, float) else str(value)
 
 
-def differences(runs: Sequence[RunFolder]) -> list[dict[str, Any]]:
-    """Each run's values of the keys on which the runs disagree."""
-    return differing([run.read_settings(trust_code=True) for run in runs])
-
-
 def write_leaderboard(sweep: SweepFolder) -> Leaderboard:
-    board = rank(sweep.jobs())
+    board = rank([(Member.of(run), swept) for run, swept in sweep.jobs()])
     header, rows = board.cells()
     write_csv(sweep.leaderboard_file, [header, *rows])
     return board
 
 
-def rank(jobs: Sequence[tuple[RunFolder, dict[str, Any]]], one_sweep: bool = True) -> Leaderboard:
+def rank(jobs: Sequence[tuple[Member, dict[str, Any]]], one_sweep: bool = True) -> Leaderboard:
     """Rank runs, each given with the values that tell it from the others."""
-    rows: dict[str, Row] = {}
-    for run, swept in jobs:
+    rows: dict[object, Row] = {}
+    for member, swept in jobs:
         setting = {key: value for key, value in swept.items() if key not in REPEATS}
-        settings = run.read_settings(trust_code=True) if run.config_file.is_file() else None
-        member = Member(run, settings, run.result if run.started else None)
-        rows.setdefault(json.dumps(setting, sort_keys=True), Row(setting, [])).members.append(
-            member
-        )
+        # The same settings may have found other images on another day.
+        key = json.dumps(setting, sort_keys=True), None if one_sweep else member.images()
+        rows.setdefault(key, Row(setting, [])).members.append(member)
 
     contests: dict[object, list[Row]] = defaultdict(list)
     for row in rows.values():
         if row.scores and (settings := row.members[0].settings):
-            # Runs of different days may have drawn other images with the same settings.
-            images = None if one_sweep else _validated_on(row)
+            images = None if one_sweep else frozenset(m.images(scored=True) for m in row.members)
             contests[settings.data.selection, row.metric, images].append(row)
     notes, leads = [], {}
     for number, contest in enumerate(contests.values()):
@@ -220,11 +227,6 @@ def rank(jobs: Sequence[tuple[RunFolder, dict[str, Any]]], one_sweep: bool = Tru
 def _order(row: Row) -> tuple[bool, float]:
     """A setting that fails on some seeds must not win on the strength of the others."""
     return row.lost_a_run, -round(row.mean or 0, 6)
-
-
-def _validated_on(row: Row) -> frozenset[str]:
-    files = (file for member in row.members for file in member.run.read_split() or [])
-    return frozenset(file.path for file in files if file.split == "val" or file.fold is not None)
 
 
 def _margin(first: Row, second: Row) -> str:

@@ -38,6 +38,9 @@ def run_page(
     notes = [*input_lines(settings, dataset, usual_too=False), *dataset.notes] if dataset else []
     on_run = partial(run.command, anywhere=True)
     trust = ["--trust-code"] * bool(imported_code(settings))
+    doubt = ["--doubt"] * bool(result.calibration)
+    earlier = len(settings.data.correction_tables)  # which the next round must not overwrite
+    corrections = f"corrections-{earlier + 1}.csv" if earlier else "corrections.csv"
     return render(
         "run.html",
         name=f"{run.path.parent.name}/{run.path.name}",
@@ -56,8 +59,9 @@ def run_page(
         charts=[] if result.steps == 1 else _charts(run, result),
         blocks=blocks.block_rows(run.read_measurements(), network),
         kernels=blocks.kernels(network) if network else {},
-        predict=command("cnn-lab", "predict", str(run.path), "--doubt", *trust, "NEW_PICTURES"),
-        corrected=on_run("repeat", settings, corrections_word(settings, "corrections.csv")),
+        predict=command("cnn-lab", "predict", str(run.path), *doubt, *trust, "NEW_PICTURES"),
+        corrections=corrections,
+        corrected=on_run("repeat", settings, corrections_word(settings, corrections)),
         repeat=on_run("repeat", settings),
         resume=on_run("resume", settings),
         config=settings_yaml(settings),

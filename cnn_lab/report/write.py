@@ -7,9 +7,10 @@ from pathlib import Path
 from natsort import natsorted
 
 from cnn_lab.report.comparison import write_comparison
-from cnn_lab.report.ranking import differences, rank, write_leaderboard
+from cnn_lab.report.ranking import Member, rank, write_leaderboard
 from cnn_lab.runs.folder import RunFolder
 from cnn_lab.runs.sweep import SweepFolder
+from cnn_lab.settings.overrides import differing
 from cnn_lab.system.console import console, stderr
 from cnn_lab.system.errors import UserError
 from cnn_lab.system.process import importing_torch
@@ -22,11 +23,11 @@ def write_report(folders: Sequence[Path], page: Path | None, trust_code: bool) -
     if page:
         page.parent.mkdir(parents=True, exist_ok=True)
     if len(folders) > 1:
-        _compare(folders, page := page or Path("comparison.html").absolute())
+        _compare(folders, page := page or _not_the_users(Path("comparison.html").absolute()))
     elif sweep.exists:
         write_comparison(page := page or sweep.report_file, write_leaderboard(sweep))
     elif run.path.is_dir() and not _is_run(run):
-        _compare(folders, page := page or _index_file(run.path))
+        _compare(folders, page := page or _not_the_users(run.report_file))
     elif not _write_run_page(run, page := page or run.report_file, trust_code):
         again = command("cnn-lab", "report", run.path, "-o", "new.html")
         console.print(f"Kept {shown(page)}, which shows more. For a new page: {again}")
@@ -34,26 +35,27 @@ def write_report(folders: Sequence[Path], page: Path | None, trust_code: bool) -
     console.print(f"Wrote {shown(page)}")
 
 
-def _index_file(folder: Path) -> Path:
-    page = folder / "report.html"
+def _not_the_users(page: Path) -> Path:
     if page.exists() and "· cnn-lab</title>".encode() not in page.read_bytes():
         raise UserError(f"{shown(page)} is not a page of cnn-lab. Name another with -o FILE.html.")
     return page
 
 
 def _compare(folders: Sequence[Path], page: Path) -> None:
-    runs, found = [], {run.path: run for folder in folders for run in _runs_below(folder)}
+    members, found = [], {run.path: run for folder in folders for run in _runs_below(folder)}
     for run in found.values():
         try:
-            _ = run.read_settings(trust_code=True), run.read_split(), run.read_metrics()
-            runs.append(run)
+            member = Member.of(run)
+            _ = member.split, run.read_metrics()
+            members.append(member)
         except UserError as error:  # one damaged run does not cost the index
             stderr.print(f"Left out: {error}", style="yellow")
-    if not runs:
+    if not members:
         raise UserError(f"No run in {shown(folders[0])} can be read.")
-    sweeps = dict.fromkeys(run.path.parent for run in runs if SweepFolder(run.path.parent).exists)
-    board = rank(list(zip(runs, differences(runs), strict=True)), one_sweep=False)
-    write_comparison(page, board, list(sweeps))
+    parents = dict.fromkeys(member.run.path.parent for member in members)
+    swept = differing([member.settings for member in members if member.settings])
+    board = rank(list(zip(members, swept, strict=True)), one_sweep=False)
+    write_comparison(page, board, [folder for folder in parents if SweepFolder(folder).exists])
 
 
 def _runs_below(folder: Path) -> list[RunFolder]:
@@ -69,9 +71,9 @@ def _runs_below(folder: Path) -> list[RunFolder]:
 
 
 def _is_run(run: RunFolder) -> bool:
-    """Other programs have a `config.yaml` too. A sweep's job may have nothing else yet."""
-    has_more = run.log_file.exists() or SweepFolder(run.path.parent).exists
-    return run.started or (run.config_file.is_file() and has_more)
+    """Other programs have files of these names too. A sweep's job may have only its config."""
+    signs = (run.config_file.is_file(), run.started, run.log_file.exists())
+    return sum(signs) + SweepFolder(run.path.parent).exists >= 2
 
 
 def _write_run_page(run: RunFolder, page: Path, trust_code: bool) -> bool:

@@ -1,5 +1,6 @@
 """Lightning checkpoints of plain tensors and values, written whole and checked when read."""
 
+import errno
 import io
 import re
 import zipfile
@@ -23,6 +24,9 @@ from cnn_lab.system.text import shown
 
 if TYPE_CHECKING:  # reading a checkpoint does not wait for Lightning
     from pytorch_lightning import LightningModule
+
+
+_UNREACHABLE = (errno.EACCES, errno.EPERM, errno.ESTALE)  # the file itself may be whole
 
 
 class Best(BaseModel, populate_by_name=True):
@@ -117,9 +121,9 @@ def _read(path: Path, remedy: str) -> dict[str, Any]:
                 raise zipfile.BadZipFile("a checksum is wrong")
             file.seek(0)
             return torch.load(file, map_location="cpu", weights_only=True)
-    except (PermissionError, MemoryError):
-        raise
     except Exception as error:
+        if isinstance(error, MemoryError) or getattr(error, "errno", None) in _UNREACHABLE:
+            raise
         problem = "is damaged, or holds more than weights" if path.exists() else "is missing"
         message = f"{path} {problem}. Restore it from a backup, or {remedy}"
         raise DamagedFile(message, path) from error

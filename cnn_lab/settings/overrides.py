@@ -31,7 +31,11 @@ def parse(words: Sequence[str], sweep: bool = False) -> Overrides:
     """Values by key, with an `Axis` for each swept key. Hydra's own keys keep their text."""
     overrides: Overrides = {}
     for word in words:
-        key, equals, text = word.partition("=") if isinstance(word, str) else ("", "", "")
+        if not isinstance(word, str):
+            raise UserError(
+                f"Cannot read {word!r:.40}. Give settings as text, KEY=VALUE, and images as data=."
+            )
+        key, equals, text = word.partition("=")
         if not equals or not key.strip("+"):
             raise UserError(
                 f"Cannot read {word!r}. Give each setting as one word, KEY=VALUE, "

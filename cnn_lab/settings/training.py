@@ -155,7 +155,7 @@ class TrainerSettings(Section):
     precision: Literal["auto", "fp32", "bf16"] = "auto"
     """`auto` is bf16 where the hardware does it natively. Final scores are always fp32."""
     threads: Annotated[Count, Field(le=1024)] | None = None
-    """All available cores when null."""
+    """When null, all available cores, or `OMP_NUM_THREADS` if that is fewer."""
     accelerator: Literal["auto", "cpu", "cuda", "gpu", "mps"] = "auto"
     """`auto` is a CUDA device if there is one, else the CPU."""
     devices: Count = 1

@@ -100,8 +100,9 @@ def run_job(sweep: SweepFolder, number: int, cores: int | None = None) -> None:
             try:
                 plan = make_plan(settings, run, in_sweep=True, cores=cores)
                 train(plan, RunState(plan, run), run, pruner, prefix)
-            except DamagedFile:  # the job waits, as it is, for the file to be restored
-                raise
+            except DamagedFile as error:  # the job waits, as it is, for the file to be restored
+                afresh = f"Or delete {shown(run.last_checkpoint.parent)}, and the job starts again."
+                raise UserError(f"{error}\n{afresh}") from error
             except Exception as error:
                 result = run.result if run.started else Result()
                 run.write_result(

@@ -13,7 +13,7 @@ from cnn_lab.runs.sweep import SweepFolder, SweepPlan
 from cnn_lab.settings.compose import Composer
 from cnn_lab.settings.hydra_adapter import Axis
 from cnn_lab.settings.overrides import Overrides, parse
-from cnn_lab.sweeps.grid import Planned, blaming, combinations, plan_jobs
+from cnn_lab.sweeps.grid import Planned, blaming, combinations, plan_jobs, words
 from cnn_lab.sweeps.launch import Launcher
 from cnn_lab.system.console import console, print_table
 from cnn_lab.system.errors import UserError
@@ -95,7 +95,7 @@ def resume_sweep(
         launcher.launch(sweep, sweep.waiting())
         return True
     with claims.locked(sweep.path):
-        return _finish(sweep, launcher, trust_code)
+        return _finish(sweep, launcher, trust_code, words(overrides))
 
 
 def _launcher(composer: Composer, overrides: Overrides) -> Launcher:
@@ -128,7 +128,8 @@ def _check(jobs: Sequence[Planned], launcher: Launcher, searching: bool) -> list
     checked: dict[str, list[SplitRow]] = {}
     splits = []
     for swept, settings in jobs:
-        key = repr(settings.model_dump(include={"data", "model", "loss", "trainer", "loggers"}))
+        parts = settings.model_dump(exclude={"seed", "schedule", "optimizer"})
+        key = repr([parts, settings.optimizer.type, settings.optimizer.weight_decay is None])
         if not launcher.is_local:  # a login node lacks the cluster's devices, so its CPU stands in
             here = {"accelerator": "cpu", "devices": settings.trainer.world_size, "num_nodes": 1}
             trainer = settings.trainer.model_copy(update=here)
@@ -158,8 +159,10 @@ def _print(board: Leaderboard) -> None:
     print_table(short, rows, 1 + len(board.keys))
 
 
-def _finish(sweep: SweepFolder, launcher: Launcher, trust_code: bool) -> bool:
-    resume = RunFolder(sweep.path).command("resume")
+def _finish(
+    sweep: SweepFolder, launcher: Launcher, trust_code: bool, launcher_words: Sequence[str] = ()
+) -> bool:
+    resume = RunFolder(sweep.path).command("resume", None, *launcher_words)
     try:
         if search := sweep.read_plan().search:
             from cnn_lab.sweeps.search import run_search

@@ -1,6 +1,7 @@
 """Printing. Names and paths are users' text, so nothing is read as markup."""
 
 import multiprocessing
+import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
@@ -13,8 +14,15 @@ from cnn_lab.system.notebook import in_notebook, notebook_bar
 Advance = Callable[..., None]
 """Moves a progress bar on by an amount. Its `total` may be given late."""
 
+
+class _Console(Console):
+    def on_broken_pipe(self) -> None:
+        """A run goes on without its reader, as in `cnn-lab … | head`."""
+        os.dup2(os.open(os.devnull, os.O_WRONLY), self.file.fileno())
+
+
 # In a notebook, rich would make each line an output of its own.
-_plain = partial(Console, markup=False, highlight=False, emoji=False, force_jupyter=False)
+_plain = partial(_Console, markup=False, highlight=False, emoji=False, force_jupyter=False)
 console, stderr = _plain(soft_wrap=True), _plain(soft_wrap=True, stderr=True)
 
 

@@ -21,7 +21,9 @@ def available_cores(root: Path = Path("/")) -> int:
 
 def usable_threads(cores: int) -> int:
     """The threads for a process that has `cores`: fewer if OpenMP's variables ask for fewer."""
-    given = (os.environ.get(name, "") for name in ("OMP_NUM_THREADS", "OMP_THREAD_LIMIT"))
+    given = [os.environ.get(name, "") for name in ("OMP_NUM_THREADS", "OMP_THREAD_LIMIT")]
+    if given[0] == "1" and "TORCHELASTIC_RUN_ID" in os.environ:
+        del given[0]  # torchrun sets that by itself
     outermost = (text.partition(",")[0].strip() for text in given)
     return max(1, min([cores, *(int(text) or cores for text in outermost if text.isdecimal())]))
 

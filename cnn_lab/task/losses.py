@@ -69,9 +69,15 @@ class Loss(nn.Module):
         added = self.pos_weight.log()
         return logits - (added if self.task.multi_label else added.mean())
 
+    @property
+    def favour(self) -> Tensor:
+        """The factor by which class weights raise each class in a softmax."""
+        weights = self.class_weights
+        return weights if self.settings.picks_one_class else torch.ones_like(weights)
+
     def probabilities(self, logits: Tensor, temperature: float | None = None) -> Tensor:
         if temperature:
-            logits = self.unbiased(logits) / temperature
+            logits = self.unbiased(logits) / temperature - self.favour.log()
         return logits.softmax(1) if self.settings.picks_one_class else logits.sigmoid()
 
     def score(

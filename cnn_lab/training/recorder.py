@@ -106,6 +106,7 @@ class FolderRecorder(Recorder):
         self._sample_rows = plan.dataset.sample_rows(probe.probe_size(plan.dataset.size))
         self._sample = torch.from_numpy(plan.dataset.pixels[self._sample_rows])
         self._saved_step = state.progress.step
+        self._concluded = False
         self._advance: Advance | None = None
         self._bar, self._open = ExitStack(), ExitStack()
         self._announced: set[tuple[str, str | None]] = set()
@@ -116,7 +117,8 @@ class FolderRecorder(Recorder):
             with self._open, self._bar:
                 yield
         except (Interrupted, KeyboardInterrupt):
-            self._abandon("interrupted", "Interrupted.")
+            if not self._concluded:  # then only the page is lost
+                self._abandon("interrupted", "Interrupted.")
             raise
         except UserError as error:
             self._abandon("failed", str(error))
@@ -256,6 +258,7 @@ class FolderRecorder(Recorder):
         self._logs.write_closing(self.state.progress.step, flatten(plan.settings), scores)
         self._sync_logs()
         run.write_result(result := self.state.result)
+        self._concluded = True
         for line, style in describe.outcome_lines(result):
             self._say(line, style)
         if not self.prefix:

@@ -33,9 +33,12 @@ def _restore(run: RunFolder) -> None:
 
 
 def _start_again(run: RunFolder) -> None:
-    """No weights were saved, so only the settings are of value."""
+    """There are no weights, so only the settings and a finished result are of value."""
     while damage := run.find_damage():
-        if damage.file == run.config_file:
+        finished = (
+            damage.file != run.result_file and run.started and run.result.status == "finished"
+        )
+        if damage.file == run.config_file or finished:
             raise without_copy(run, damage.file)
         stderr.print(f"{damage.file} cannot be read, so the run starts again.", style="yellow")
         for file in (run.result_file, damage.file):

@@ -118,7 +118,7 @@ class RunState:
         bf16 = plan.environment.precision == "bf16"
         frozen = FrozenBlocks(network.to(own_device(plan.device)), plan.settings, count, bf16)
         views = VIEWS["flip" if plan.settings.augment.flip else "none"]
-        table = frozen.table(plan.dataset, rows, views)
+        table = frozen.table(plan.dataset, rows, views, training=True)
         network.cpu()  # Lightning moves it again
         return table
 

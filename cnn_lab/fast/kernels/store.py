@@ -30,7 +30,7 @@ def write(name: str, code: bytes) -> None:
             if os.name == "posix":
                 os.fchmod(file.fileno(), 0o600)
             file.write(_checksum(name, code) + code)
-        if len(files := list(path.parent.iterdir())) > MAX_FILES:
+        if len(files := list(path.parent.glob("*.o"))) > MAX_FILES:
             for oldest in sorted(files, key=lambda each: each.lstat().st_mtime_ns)[:-MAX_FILES]:
                 oldest.unlink()
 

@@ -117,7 +117,7 @@ for (const form of all("#audit form")) {
     const rows = [...corrections()].map(([path, value]) => `${quoted(path)},${quoted(asText(value))}`);
     const file = new Blob([["path,correction", ...rows, ""].join("\r\n")], { type: "text/csv" });
     const link = document.createElement("a");
-    Object.assign(link, { href: URL.createObjectURL(file), download: "corrections.csv" }).click();
+    Object.assign(link, { href: URL.createObjectURL(file), download: event.target.value }).click();
   };
 }
 

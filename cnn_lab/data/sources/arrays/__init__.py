@@ -35,8 +35,8 @@ def given(data: Any) -> Iterator[None]:
 def read(data: Arrays, size: Size) -> Files:
     if not (reader := _reader.get()):
         raise UserError(
-            "The images are given in Python, and no run stores them. Pass them as data= to "
-            "cnn_lab.train, cnn_lab.resume or cnn_lab.repeat. To score image files, add "
-            "data=folder data.root=DIR."
+            "The images are given in Python, and no run stores them. To score image files, add "
+            "data=folder data.root=DIR. To train, pass the images as data= to cnn_lab.train, "
+            "cnn_lab.resume or cnn_lab.repeat."
         )
     return reader.files(data, size)

@@ -23,7 +23,7 @@ class Items:
     """The images of one split."""
 
     def __init__(self, data: Any, split: SplitName) -> None:
-        self.split, self.classes = split, _inherited(data, "classes")
+        self.split, self.classes = split, _classes(data)
         if isinstance(data, DataLoader):
             raise UserError(
                 "data= is a DataLoader. Give its .dataset: a run makes its own batches."
@@ -118,6 +118,7 @@ def _paired(images: Any, labels: Any) -> list[tuple[Any, Any]]:
     try:
         # Through NumPy, since a pandas table would give its column names.
         labels = labels.to_numpy() if hasattr(labels, "to_numpy") else labels
+        images, labels = list(images), list(labels)
         return list(zip(images, labels, strict=True))
     except ValueError as error:
         raise UserError(
@@ -127,8 +128,18 @@ def _paired(images: Any, labels: Any) -> list[tuple[Any, Any]]:
         raise UserError(f"data= is {described(images)} and {described(labels)}. {FORMS}") from error
 
 
-def _inherited(data: Any, name: str) -> Any:
-    """A `Subset` or a `ConcatDataset` has what its Dataset has."""
-    inner = getattr(data, "datasets", [getattr(data, "dataset", None)])[0]
-    own = getattr(data, name, None)
-    return _inherited(inner, name) if own is None and inner is not None else own
+def _classes(data: Any) -> Any:
+    """The names of the labels' numbers, unless a transform has changed those."""
+    first: Any
+    first, *others = _inherited(data, "classes") or [None]
+    if any(list(other) != list(first) for other in others):
+        raise UserError("The parts of data= have different classes. Give each label as a name.")
+    return None if _inherited(data, "target_transform") else first
+
+
+def _inherited(data: Any, name: str) -> list[Any]:
+    """A `Subset` or a `ConcatDataset` has what its Datasets have."""
+    if (own := getattr(data, name, None)) is not None:
+        return [own]
+    parts = getattr(data, "datasets", [getattr(data, "dataset", None)])
+    return [found for part in parts if part is not None for found in _inherited(part, name)]
