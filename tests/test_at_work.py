@@ -216,8 +216,9 @@ def test_int8_that_loses_much_is_not_written():
 
 
 def test_a_rare_class_is_as_often_right_as_its_probability_says():
-    known = draw_photos("known", {"red": 460, "green": 60}, tints=FAINT)
-    new = draw_photos("new", {"red": 920, "green": 120}, 1, FAINT)
+    tints = {"red": (10, 0, 0), "green": (0, 10, 0)}
+    known = draw_photos("known", {"red": 460, "green": 60}, tints=tints)
+    new = draw_photos("new", {"red": 920, "green": 120}, 1, tints)
     model = cnn_lab.load(cnn_lab.learn(known, *FROZEN))
     predictions = model.predict(new)
     rare = [each for each in predictions if each.label == "green"]

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 from photos import table
 from reported import NAMES
-from running import SMOKE, cli
+from running import SMOKE, cli, pasted
 
 from cnn_lab.runs.folder import RunFolder
 

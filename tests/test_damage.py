@@ -25,6 +25,7 @@ from cnn_lab.cli.commands import COMMANDS
 from cnn_lab.data import sources
 from cnn_lab.runs.folder import RunFolder
 from cnn_lab.system import storage
+from cnn_lab.system.signals import Interrupted
 from cnn_lab.training.recorder import FolderRecorder
 
 ROUNDS = int(os.environ.get("DAMAGE_ROUNDS", 0))
@@ -117,7 +118,7 @@ def make(kind):
     draw_photos("photos", {"red": 12, "green": 12})
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(FolderRecorder, "log", log_and_interrupt)
-        with pytest.raises(KeyboardInterrupt) if rows else contextlib.nullcontext():
+        with pytest.raises((KeyboardInterrupt, Interrupted)) if rows else contextlib.nullcontext():
             command(words)
     return RunFolder("it")
 

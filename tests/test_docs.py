@@ -16,6 +16,7 @@ from PIL import Image
 import cnn_lab
 from cnn_lab.cli.arguments import parse_arguments
 from cnn_lab.cli.commands import COMMANDS
+from cnn_lab.inference import int8
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
@@ -75,6 +76,7 @@ def users_files(monkeypatch):
     Path("corrections.csv").write_text(f"path,correction\n{images[0].relative_to('photos')},skip")
     for name in ("scans", "other_site"):
         draw_scans(Path(name))
+    monkeypatch.setattr(int8, "MOST_LOST", 100)  # a backbone of random weights has no margin
     monkeypatch.setattr(sys, "path", list(sys.path))
     cifar = Path("home/cifar-10-batches-bin")
     cifar.mkdir(parents=True)

@@ -55,7 +55,7 @@ def test_overfitting_is_a_warning():
         *SMOKE, "trainer.max_epochs=30", "data.images=110", "data.val_fraction=0.5"
     ).result.health
     assert (health.verdict, [f.kind for f in health.findings]) == ("warning", ["overfitting"])
-    assert "100% in training" in health.findings[0].evidence
+    assert "points higher in training" in health.findings[0].evidence
     assert health.findings[0].fix == "augment=flip_shift trainer.max_epochs=90"
 
 

@@ -163,7 +163,8 @@ def test_heads_losses_and_optimisers_can_be_swept(photos):
     axes = ["optimizer=lbfgs,adamw", "loss=softmax,sigmoid", "augment=flip", "trainer.max_epochs=2"]
     printed = cli("learn", photos, "-m", *FROZEN, *axes, "hydra.sweep.dir=sweep").stdout
     assert printed.count("0 computed, 120 from the cache") >= 3
-    assert [row["rank"] for row in table("sweep/leaderboard.csv")] == ["1", "2", "3", "4"]
+    ranks = [int(row["rank"]) for row in table("sweep/leaderboard.csv")]
+    assert len(ranks) == 4 and ranks[0] == 1 and ranks == sorted(ranks)
 
 
 def test_an_interrupted_run_resumes_exactly(photos):

@@ -116,16 +116,17 @@ def test_ignored_classes_are_found_and_uneven_classes_are_ranked_fairly():
 
 def test_labels_that_are_never_found_are_named():
     rng, lines = np.random.default_rng(0), ["file,tags"]
-    for number in range(300):
+    for number in range(400):
         red, blue = rng.random(2) < (0.5, 0.06)
-        scene(rng, (70 * red, 0, 30 * blue)).save(f"{number}.png")
+        scene(rng, (70 * red, 0, 50 * blue)).save(f"{number}.png")
         lines.append(f"{number}.png,{'|'.join(['red'] * int(red) + ['blue'] * int(blue))}")
     Path("labels.csv").write_text("\n".join(lines))
     words = ["data=csv", "data.table=labels.csv", "loss=sigmoid", "data.val_fraction=0.4", *TINY]
     run = cnn_lab.train(
-        *words, "model.normalize=none", "data.batch_size=16", "trainer.max_epochs=4"
+        *words, "model.normalize=none", "data.batch_size=16", "trainer.max_epochs=3"
     )
-    assert follow(finding(run, "class_ignored")).val["classes"]["blue"]["recall"] > 0
+    mended = follow(finding(run, "class_ignored"))
+    assert mended.val["classes"]["blue"]["f1"] > run.result.val["classes"]["blue"]["f1"]
 
 
 def test_a_leak_in_the_users_split_is_kept_and_scored_apart():

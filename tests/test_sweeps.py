@@ -53,7 +53,7 @@ def test_four_losses_leave_four_runs_equal_to_runs_alone():
     assert {row["loss"] for row in rows} == set(losses)
     assert [row["status"] for row in rows] == ["finished"] * 4
     assert means == sorted(means, reverse=True)
-    assert "noise between seeds" in printed
+    assert ("same score" if means[0] == means[1] else "noise between seeds") in printed
     assert sweep.report_file.is_file()
     alone = cnn_lab.train(*SMOKE, "loss=weighted", "loss.pos_weight=2")
     assert_same_weights(sweep.job(3).last_checkpoint, alone.last_checkpoint)

@@ -14,7 +14,7 @@ SUMMARIES = {
     "eval": ("RUN [KEY=VALUE...]", "score a run on its own or other data"),
     "predict": ("RUN PATH...", "label images, as CSV on standard output"),
     "export": ("RUN FILE.onnx", "write the model as one ONNX file"),
-    "report": ("DIR...", "write the page of a run, or of all below DIR"),
+    "report": ("DIR...", "write the page of the runs in DIR"),
 }
 EXAMPLES = """\
 examples:

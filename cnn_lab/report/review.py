@@ -163,23 +163,29 @@ def _clearly_more(one: np.ndarray, other: np.ndarray, share: float, errors: floa
 def _class_ignored(outcome: Outcome) -> Iterator[Finding]:
     dataset, loss = outcome.dataset, outcome.settings.loss
     counts = dataset.class_counts("train")
-    # A class that is not rare must be missed often, or chance would explain it.
+    scored = next((len(each.logits) for each in outcome.scored.values()), 0)
+
+    def is_ignored(count: int, figures: dict[str, Any]) -> bool:
+        images, predicted = figures["images"], figures["predicted"]
+        if dataset.task.multi_label:
+            # A label's own threshold gives it to some images, even if it was never learnt.
+            by_chance = predicted * images / scored
+            return (figures["recall"] or 0) / 100 * images <= by_chance + math.sqrt(by_chance)
+        # A class that is not rare must be missed often, or chance would explain it.
+        is_rare = RARE * count <= counts.max()
+        return not figures["recall"] and (is_rare or (not predicted and images >= ENOUGH_TO_MISS))
+
+    classes = zip(counts, outcome.scores.get("classes", {}).items(), strict=False)
     ignored = {
         name: figures["images"]
-        for count, (name, figures) in zip(
-            counts, outcome.scores.get("classes", {}).items(), strict=False
-        )
-        if figures["recall"] == 0 and count > 1
-        if RARE * count <= counts.max()
-        or (
-            not figures["predicted"]
-            and (dataset.task.multi_label or figures["images"] >= ENOUGH_TO_MISS)
-        )
+        for count, (name, figures) in classes
+        if count > 1 and figures["images"] and is_ignored(count, figures)
     }
     if sum(ignored.values()) < 2:
         return
+    found = "no more than chance would" if dataset.task.multi_label else "none"
     evidence = (
-        f"The model finds none of the {sum(ignored.values()):,} images of {some(ignored, 8)}."
+        f"The model finds {found} of the {sum(ignored.values()):,} images of {some(ignored, 8)}."
     )
     if dataset.task.multi_label and getattr(loss, "pos_weight", None) != "balanced":
         yield _warning("class_ignored", evidence, fix="loss=weighted loss.pos_weight=balanced")
