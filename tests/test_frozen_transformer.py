@@ -121,3 +121,16 @@ def test_attention_equals_torchs(tokens, dtype):
     scale = torch.tensor(2).log().item()
     expected = F.scaled_dot_product_attention(*qkv.float().permute(2, 0, 3, 1, 4), scale=scale)
     assert error(out.float(), expected.transpose(1, 2)) < 0.01
+
+
+@pytest.mark.parametrize("bits", BITS)
+@pytest.mark.parametrize("sign", [1, -1])
+def test_rows_that_the_rotation_makes_flat_do_not_overflow(bits, sign):
+    """Every rotated value is then as large as its integer allows."""
+    rows = torch.eye(128)[:40]
+    assert (
+        error(
+            quantised.pack(sign * rows, None, bits)(rows, torch.empty(40, 40)), sign * rows @ rows.T
+        )
+        < 0.04
+    )

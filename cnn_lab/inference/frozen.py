@@ -22,7 +22,7 @@ from cnn_lab.settings.model import walk
 from cnn_lab.system.devices import exact_arithmetic
 from cnn_lab.system.hardware import cpu_name
 
-VERSION = 2
+VERSION = 3
 """Raise this when the same weights would give another output."""
 BATCH_PIXELS = 2**19
 MIN_MULTIPLICATIONS = 25  # for each value of the output; with fewer, reading it is no faster
