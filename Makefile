@@ -16,6 +16,8 @@ lint: .venv/.dev
 
 bench: .venv/.dev benchmarks/.venv/.ready
 	$(BIN)/python benchmarks/training.py --tensorflow benchmarks/.venv/bin/python
+	$(BIN)/python benchmarks/backbones.py
+	$(BIN)/python benchmarks/busy.py
 	$(BIN)/python benchmarks/commands.py
 
 $(BIN)/python:
