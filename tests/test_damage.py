@@ -171,6 +171,9 @@ def check(file, words, expected):
     if expected["status"] == 2:  # it is refused without the damage too
         assert status == 2 and after == before
         return "same"
+    if deleted and words.startswith("report") and file.name in ("report.html", "sweep.json"):
+        assert status == 0  # a page without that link, or an index of the jobs
+        return "same"
     assert file.name in said, said
     if status == 2:
         board = {Path("it/leaderboard.csv"): None}  # `report` writes it before it reads the logs
@@ -234,6 +237,8 @@ def test_after_a_kill_at_any_moment_the_printed_advice_works(kind, monkeypatch):
         status, *_ = command(words)
     unread = [file for file in contents("it") if file.name.startswith(NEVER_READ)]
     expected = outcome("resume", "", unread)
+    if kind == "search":  # each of its moments trains several jobs
+        moments = moments[::12]
     for moment in moments if ROUNDS or kind == "finished" else moments[2:20:4]:
         put_back(moment)
         again, _, said = command(words)
@@ -349,3 +354,12 @@ def test_ctrl_c_while_the_page_is_drawn_leaves_the_run_finished(monkeypatch):
     with pytest.raises(KeyboardInterrupt):
         make("finished")
     assert RunFolder("it").result.status == "finished" and RunFolder("it").result.val
+
+
+def test_the_page_of_a_sweep_names_a_jobs_lost_record():
+    make("sweep")
+    stored = contents("it")
+    for file in [*Path("it").glob("*/config.yaml"), *Path("it").glob("*/result.json")]:
+        put_back(stored)
+        file.unlink()
+        assert f"{file} is missing" in command("report it")[2]

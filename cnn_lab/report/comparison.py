@@ -141,8 +141,8 @@ def _charts(entries: list[Entry]) -> Iterator[Chart]:
         metrics = [member.run.read_metrics() for member in members]
         pairs = zip(metrics, members, strict=True)
         best = sorted({step for rows, member in pairs for step in best_step(rows, member.result)})
-        if max(map(len, metrics)) > 1:
-            logs.append((entry, metrics, best, _loss_kind(members[0].settings)))
+        if max(map(len, metrics)) > 1 and (settings := members[0].settings):
+            logs.append((entry, metrics, best, _loss_kind(settings)))
     metric = entries[0].row.metric if entries[0].row.scores else None
     wanted = {f"validation {METRICS[metric].title}, %": (f"val/{metric}", logs)} if metric else {}
     # Losses of different kinds have different scales, so they share no axis.
@@ -156,6 +156,5 @@ def _charts(entries: list[Entry]) -> Iterator[Chart]:
             yield drawn
 
 
-def _loss_kind(settings: Settings | None) -> str:
-    assert settings  # the run has logs
+def _loss_kind(settings: Settings) -> str:
     return getattr(settings.loss, "path", settings.loss.type.removeprefix("sparse_"))

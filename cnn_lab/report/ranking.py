@@ -14,6 +14,7 @@ from cnn_lab.runs.result import Result, Scores
 from cnn_lab.runs.split import SplitRow
 from cnn_lab.runs.sweep import SweepFolder
 from cnn_lab.settings import Settings
+from cnn_lab.system.console import stderr
 from cnn_lab.system.storage import write_csv
 
 REPEATS = ("seed", "data.fold")
@@ -31,8 +32,13 @@ class Member:
 
     @classmethod
     def of(cls, run: RunFolder) -> "Member":
-        settings = run.read_settings(trust_code=True) if run.config_file.is_file() else None
-        return cls(run, settings, run.result if run.started else None)
+        if run.started:
+            return cls(run, run.read_settings(trust_code=True), run.result)
+        needed = run.result_file if run.log_file.exists() else run.config_file
+        if run.path.is_dir() and not needed.exists():
+            stderr.print(f"{needed} is missing, so that job has no score.", style="yellow")
+        has_settings = run.config_file.is_file()
+        return cls(run, run.read_settings(trust_code=True) if has_settings else None, None)
 
     @cached_property
     def split(self) -> list[SplitRow]:
