@@ -65,9 +65,11 @@ def main():
             data = Path(scratch, "data.npz")
             save_data(words, data)
             peer = [arguments.tensorflow, HERE / "peer_tensorflow.py", name]
-            precision = min(
-                ("bf16", "fp32"), key=lambda each, peer=peer: time_peer(*peer, each)["step"]
-            )
+            precision = "fp32"  # emulated bf16 is never the faster
+            if native_bf16():
+                precision = min(
+                    ("bf16", "fp32"), key=lambda each, peer=peer: time_peer(*peer, each)["step"]
+                )
             tensorflow = time_peer(*peer, precision, data)
             tools = {
                 f"TensorFlow, {precision}": tensorflow,

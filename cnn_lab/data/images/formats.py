@@ -155,6 +155,7 @@ def _page_values(page: Any) -> np.ndarray:
 def _deep_png(file: BinaryIO, image: Image.Image) -> Raw:
     import imagecodecs
 
+    logging.getLogger("imagecodecs").setLevel(logging.ERROR)  # it remarks on interlacing
     orientation = image.getexif().get(ORIENTATION, 1) if "exif" in image.info else 1
     file.seek(0)
     return Raw(imagecodecs.png_decode(file.read()), 2**16 - 1, False, orientation)
