@@ -328,6 +328,6 @@ class Model:
         order = ranks.argmax(1, True) if counts.max() == 1 else ranks.topk(counts.max()).indices
         for row, ranking in enumerate(order.tolist()):
             labels = {self.classes[i]: float(chances[row, i]) for i in ranking[: counts[row]]}
-            own = features[row].numpy() if keep_features else None
+            own = features[row].numpy().copy() if keep_features else None
             given = self.task.names(answers[row])
             yield Prediction(None, labels, doubt=marks[row], given=given, features=own)
