@@ -4,6 +4,7 @@
 """
 
 import contextlib
+import gc
 import hashlib
 import io
 import os
@@ -17,7 +18,7 @@ from unittest.mock import Mock
 
 import pytest
 from photos import FROZEN, draw_photos
-from running import weights
+from running import WINDOWS, weights
 
 import cnn_lab
 from cnn_lab.cli.arguments import parse_arguments
@@ -93,7 +94,7 @@ KINDS = [delete, cut, cut_at_a_line, zero]
 def command(words):
     """Gives whether it ended well, its standard output, and all that it printed."""
     sources._load_last.cache_clear()  # as in a new process
-    out, errors = io.TextIOWrapper(io.BytesIO(), write_through=True), io.StringIO()
+    out, errors = io.TextIOWrapper(io.BytesIO(), "utf-8", write_through=True), io.StringIO()
     with contextlib.redirect_stdout(out), contextlib.redirect_stderr(errors):
         try:
             name, arguments = parse_arguments(words.split())
@@ -129,6 +130,9 @@ def contents(*folders):
 
 
 def put_back(stored):
+    if WINDOWS:  # it lets no file change while an earlier command's map of it is open
+        sources._load_last.cache_clear()
+        gc.collect()
     for folder in ("it", "new"):
         shutil.rmtree(folder, ignore_errors=True)
     Path("page.html").unlink(missing_ok=True)

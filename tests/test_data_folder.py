@@ -90,6 +90,8 @@ def test_links_are_followed_once(tmp_path):
     targets = {"c": "../elsewhere", "a/up": "..", "a/out": "../..", "a/b": "../b", "b/a": "../a"}
     for name, target in {**targets, "a/self": "self", "a/gone.jpg": "nowhere"}.items():
         link(root / name, target)
+    if not (root / "c").is_symlink():
+        pytest.skip("Wine makes no links, and does not say so")
     dataset = load(root, val_fraction=0)
     assert sorted(paths(dataset, "train")) == [f"{c}/{n}.png" for c in "abc" for n in (0, 1)]
     assert [file.path for file in dataset.skipped] == ["a/gone.jpg"]
