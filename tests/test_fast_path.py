@@ -27,7 +27,7 @@ if not hardware.runs_kernels():
 from test_kernel_safety import intercept, run_between_guards
 
 from cnn_lab.fast import operations, passes
-from cnn_lab.fast.kernels import dense, fourier, pooling
+from cnn_lab.fast.kernels import convolution, dense, fourier, pooling
 from cnn_lab.fast.kernels.direct import DirectConv
 
 SEEDS = int(os.environ.get("FAST_PATH_SEEDS", 8))
@@ -184,6 +184,17 @@ def test_each_convolution_equals_torch(seed):
     arguments = x, filters, bias, geometry
     for out in DirectConv.apply(*arguments), fourier.FourierConv.apply(tiling, *arguments):
         assert max(map(error, with_gradients(out), expected)) < tolerance
+
+
+@pytest.mark.parametrize("seed", range(SEEDS))
+def test_a_first_convolution_learns_from_its_pools_winners(seed, monkeypatch):
+    intercept(monkeypatch, run_between_guards)
+    monkeypatch.setattr(convolution, "choose", lambda *_: DirectConv.apply)
+    rng = random.Random(seed)
+    conv = {"type": "conv", "channels": rng.choice([3, 16, 21]), "kernel": rng.randint(1, 5)}
+    pool = {"type": "max_pool", "kernel": rng.randint(2, 5), "stride": rng.randint(2, 3)}
+    blocks = [block | {"padding": rng.choice(["same", "valid"])} for block in (conv, pool)]
+    assert_same(*build(blocks, (rng.randint(9, 20), rng.randint(9, 20)), 4))
 
 
 @pytest.mark.parametrize("seed", range(SEEDS))

@@ -17,7 +17,7 @@ import cnn_lab
 from cnn_lab.cli.arguments import parse_arguments
 from cnn_lab.cli.commands import COMMANDS
 from cnn_lab.data import transfer
-from cnn_lab.inference.export import export
+from cnn_lab.inference.export import converted
 from cnn_lab.network.layers import Dropout
 from cnn_lab.settings.compose import Composer
 from cnn_lab.system.devices import choose_device, exact_arithmetic
@@ -306,7 +306,7 @@ def test_predictions_are_those_of_the_cpu_and_of_the_export():
     expected = cnn_lab.load(run.path, device="cpu").logits(pixels)
     error = (model.logits(pixels) - expected).norm() / expected.norm()
     assert error < 1e-5  # TF32 gives about 3e-4
-    assert export(model, Path("model.onnx")) < 1e-4
+    assert converted(model)[1] < 1e-4
 
 
 @gpu

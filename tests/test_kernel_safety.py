@@ -42,6 +42,15 @@ KERNELS = [
 GUARD, PATTERN = 4096, 0xFF  # as a float the pattern is NaN, so reading it shows too
 
 
+def from_winners(x, geometry):
+    """Called by hand, as CPUs with wide vectors never choose it."""
+    grad, winners = torch.ones(3, 2, 2, 5), torch.randint(4, (3, 2, 2, 5), dtype=torch.uint8)
+    parts = torch.zeros(torch.get_num_threads(), 5, 2, max(8, vectors.LANES))
+    with torch.no_grad():
+        direct._backward_from_winners(x.float(), grad, winners, parts, g=geometry)
+    return parts
+
+
 def use_every_kernel(dtype):
     """Forward and backward, with sizes that end in the middle of a vector."""
     torch.manual_seed(0)
@@ -64,6 +73,7 @@ def use_every_kernel(dtype):
         depthwise.DepthwiseConv.apply(wide, square[0].permute(2, 0, 1)[..., None], None, strided),
         excitation.excite(x, torch.sigmoid),
         direct.DirectConv.apply(x, filters, bias, geometry),
+        from_winners(x.detach(), geometry),
         fourier.FourierConv.apply(next(fourier.tilings(geometry)), x, filters, bias, geometry),
         pooling.LrnPool.apply(x, Response("relu", 1, 1.0, 0.1), geometry.window),
         batch_norm.BatchNorm.apply(x, norm.weight, norm.bias, norm, "relu", x),

@@ -149,7 +149,10 @@ def _join_norm(node: Any, modules: Modules) -> None:
         found = _activation(modules.get(user))
         if found and (residual is None or found == "relu"):
             nodes, name = [*nodes, user], found
-    _replace(nodes, modules, _normalise, node.args[0], node, name, residual)
+    # A convolution makes a new gradient for its input, whereas a sum hands one to both sides.
+    user = _only_user(nodes[-1])
+    overwrite = user and (user.target is _excite or isinstance(modules.get(user), nn.Conv2d))
+    _replace(nodes, modules, _normalise, node.args[0], node, name, residual, bool(overwrite))
 
 
 def _replace_layer(node: Any, modules: Modules) -> None:
@@ -162,7 +165,10 @@ def _replace_layer(node: Any, modules: Modules) -> None:
 # What the graph calls. These take and give maps as (batch, channel, y, x).
 
 
-def _plain(x: Any, module: nn.Module) -> Any:
+def _plain(x: Any, module: Any) -> Any:
+    on_one_pixel = type(module) is nn.Conv2d and module.padding == (0, 0) and x.shape[2:] == (1, 1)
+    if on_one_pixel and module.weight.shape[1:] == x.shape[1:]:
+        return F.linear(x.flatten(1), module.weight.flatten(1), module.bias)[..., None, None]
     with SafeConvolutions():
         return module(x)
 
@@ -206,12 +212,12 @@ def _pool(x: Tensor, pool: Any) -> Tensor:
     return op.to_channels_first(pooling.LrnPool.apply(op.to_channels_last(x), None, window))
 
 
-def _normalise(x: Tensor, norm: Any, name: str, residual: Tensor | None) -> Tensor:
+def _normalise(x: Tensor, norm: Any, name: str, residual: Tensor | None, overwrite: bool) -> Tensor:
     if not batch_norm.suits(x, norm) or (residual is not None and residual.shape != x.shape):
         x = nn.BatchNorm2d.forward(norm, x)
         return _PLAIN[name](x if residual is None else x + residual)
     x, added = op.to_channels_last(x), None if residual is None else op.to_channels_last(residual)
-    out = batch_norm.BatchNorm.apply(x, norm.weight, norm.bias, norm, name, added)
+    out = batch_norm.BatchNorm.apply(x, norm.weight, norm.bias, norm, name, added, overwrite)
     return op.to_channels_first(out)
 
 
@@ -220,11 +226,7 @@ def _excite(x: Tensor, *layers: Any) -> Tensor:
     def gate(means: Tensor) -> Tensor:
         values = means[..., None, None]
         for layer in layers:
-            if type(layer) is nn.Conv2d and layer.weight.shape[1:] == values.shape[1:]:
-                values = F.linear(values.flatten(1), layer.weight.flatten(1), layer.bias)
-                values = values[..., None, None]
-            else:
-                values = _plain(values, layer)
+            values = _plain(values, layer)
         return values.flatten(1).expand_as(means)
 
     return op.to_channels_first(excitation.excite(op.to_channels_last(x), gate))

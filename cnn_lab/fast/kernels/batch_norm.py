@@ -31,6 +31,7 @@ from cnn_lab.fast.kernels.vectors import (
 
 BLOCK = 16  # the pixels that pass a vector of channels while its constants are in registers
 SAMPLES = 8
+COSTLY = ("gelu", "silu")  # for other activations, a slope is quicker to compute again than to keep
 MEAN, SCALE, BIAS, ROOT = range(4)  # what is kept of each channel; ROOT is 1/√variance
 
 
@@ -155,7 +156,7 @@ def _through_activation(
 @kernel
 def _through_statistics(
     x: Array, kept: Array, totals: Array, grad: Array, out: Array, weight_grad: Array,
-    bias_grad: Array, *, training: bool,
+    bias_grad: Array, *, name: str, training: bool,
 ) -> None:  # fmt: skip
     channels = x.shape[1]
     expect(kept, 4, channels)
@@ -173,12 +174,11 @@ def _through_statistics(
             weight_grad[c], bias_grad[c] = covariance * root, total
     for rows, c in _blocks(x):
         mean, scale, offset, slope = kept[MEAN, c], kept[SCALE, c], own[0, c], own[1, c]
+        shift = kept[BIAS, c]
         for row in rows:
-            out[row, c] = (grad[row, c] - offset - slope * (x[row, c] - mean)) * scale
-
-
-def _rows(*maps: Tensor | None) -> list[Any]:
-    return [None if each is None else each.flatten(0, -2) for each in maps]
+            centred = x[row, c] - mean
+            inner = grad[row, c] * ACTIVATIONS[name](centred * scale + shift)[1]
+            out[row, c] = (inner - offset - slope * centred) * scale
 
 
 def suits(x: Tensor, norm: Any) -> bool:
@@ -187,42 +187,40 @@ def suits(x: Tensor, norm: Any) -> bool:
 
 
 class BatchNorm(torch.autograd.Function):
-    """activation(norm(x) + residual). With a residual, the activation is `relu` or `none`."""
+    """activation(norm(x) + residual). With a residual, the activation is `relu` or `none`.
+
+    `overwrite` promises that nothing else reads the output's gradient, whose memory is then reused.
+    """
 
     @staticmethod
     def forward(
-        ctx: Any,
-        x: Tensor,
-        weight: Tensor,
-        bias: Tensor,
-        norm: Any,
-        name: str,
-        residual: Any = None,
-    ) -> Tensor:
+        ctx: Any, x: Tensor, weight: Tensor, bias: Tensor, norm: Any, name: str,
+        residual: Any = None, overwrite: bool = False,
+    ) -> Tensor:  # fmt: skip
         totals, kept, out = None, weight.new_empty(4, len(weight)), empty_like(x)
+        x, added = x.flatten(0, -2), None if residual is None else residual.flatten(0, -2)
         if norm.training:
-            _moments(*_rows(x), totals := _totals(x), centred=True)
+            _moments(x, totals := _totals(x), centred=True)
             norm.num_batches_tracked.add_(1)
         learnt = weight, bias, norm.running_mean, norm.running_var
         options = {"name": name, "eps": norm.eps, "momentum": norm.momentum}
-        _normalise(*_rows(x, residual), totals, *learnt, kept, *_rows(out), **options)
-        ctx.training, ctx.activation, ctx.summed = norm.training, name, residual is not None
+        _normalise(x, added, totals, *learnt, kept, out.view_as(x), **options)
+        ctx.training, ctx.activation, ctx.overwrite = norm.training, name, overwrite
+        ctx.summed = residual is not None
         ctx.save_for_backward(x, kept, out if ctx.summed and name != "none" else None)
         return out
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        (x, kept, result), grad = ctx.saved_tensors, grad.contiguous()
-        inner, totals = None if ctx.activation == "none" else empty_like(x), _totals(x)
-        _through_activation(
-            *_rows(x, result), kept, *_rows(grad, inner), totals, name=ctx.activation
-        )
-        out = empty_like(x) if inner is None or ctx.summed else inner
-        inner, learnt = (
-            grad if inner is None else inner,
-            [kept.new_empty(x.shape[-1]) for _ in "wb"],
-        )
-        _through_statistics(
-            *_rows(x), kept, totals, *_rows(inner, out), *learnt, training=ctx.training
-        )
-        return out, *learnt, None, None, inner if ctx.summed else None
+        (x, kept, result), name, shape = ctx.saved_tensors, ctx.activation, grad.shape
+        grad, totals = grad.contiguous().view_as(x), _totals(x)
+        out = grad if ctx.overwrite and not ctx.summed else empty_like(x)
+        inner = out if name in COSTLY else None
+        if result is not None:
+            result, inner = result.view_as(x), grad if ctx.overwrite else empty_like(x)
+        _through_activation(x, result, kept, grad, inner, totals, name=name)
+        if inner is not None:
+            grad, name = inner, "none"
+        learnt = [kept.new_empty(shape[-1]) for _ in "wb"]
+        _through_statistics(x, kept, totals, grad, out, *learnt, name=name, training=ctx.training)
+        return out.view(shape), *learnt, None, None, grad.view(shape) if ctx.summed else None, None

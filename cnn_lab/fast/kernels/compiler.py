@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from cnn_lab.fast.kernels import store, vectors
-from cnn_lab.fast.kernels.memory import empty
+from cnn_lab.fast.kernels.memory import scratch_address
 from cnn_lab.fast.kernels.threads import PARAMETERS, run_on_threads
 from cnn_lab.fast.kernels.vectors import ELEMENTS, Array, Value, emit
 from cnn_lab.system import hardware
@@ -85,8 +85,7 @@ def kernel(body: Callable[..., None]) -> Callable[..., None]:
                 source, scratch_bytes = _trace(body, forms, constants)
                 compiled[key] = _load(source, body.__name__), scratch_bytes
         function, scratch_bytes = compiled[key]
-        memory = empty([threads * scratch_bytes], torch.uint8)
-        call[1] = memory.data_ptr()
+        call[1] = scratch_address(threads * scratch_bytes)
         slots = (ctypes.c_int64 * len(call))(*call)
         run_on_threads(function, slots, threads)
         if slots[2]:

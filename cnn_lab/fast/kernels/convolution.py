@@ -9,7 +9,7 @@ from torch import Tensor
 
 from cnn_lab.fast.kernels import fourier, matmul, tiles
 from cnn_lab.fast.kernels.depthwise import DepthwiseConv
-from cnn_lab.fast.kernels.direct import DirectConv
+from cnn_lab.fast.kernels.direct import DirectConv, skips_losers
 from cnn_lab.fast.kernels.pooling import Geometry
 from cnn_lab.fast.kernels.products import TILE, paired
 from cnn_lab.fast.kernels.tiles import Sliding
@@ -46,7 +46,8 @@ def choose(x: torch.Size, channels: int, g: Geometry, dtype: torch.dtype, thread
         return products * mix + transforms * tiling.period**2 * TRANSFORM_CYCLES
 
     tiling = min(fourier.tilings(g), key=by_fourier, default=None)
-    if tiling and by_fourier(tiling) < batch * math.prod(g.out) * size**2 * mix:
+    directly = batch * math.prod(g.out) * size**2 * mix * (0.6 if skips_losers(depth, g) else 1)
+    if tiling and by_fourier(tiling) < directly:
         return functools.partial(fourier.FourierConv.apply, tiling)
     busy = batch >= max(MIN_DIRECT_BATCH, 0.75 * turns)
     return DirectConv.apply if busy and channels * depth * size**2 <= MAX_DIRECT_WEIGHTS else None

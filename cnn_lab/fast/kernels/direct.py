@@ -18,13 +18,18 @@ from cnn_lab.fast.kernels.pooling import (
     expect_outputs,
     outputs,
     read_unpooled,
+    winning_pixel,
     write_pooled,
 )
 from cnn_lab.fast.kernels.products import TILE, column_runs, outer_sum, paired
 from cnn_lab.fast.kernels.vectors import (
+    AVX512,
+    LANES,
     THREAD,
     THREADS,
+    WORDS,
     Array,
+    Cell,
     grid,
     loop,
     pair,
@@ -114,6 +119,53 @@ def _add_filter_gradient(canvas: Array, grad: Array, total: Array, stride: int) 
                         total[*tap, c] += value
 
 
+def skips_losers(depth: int, g: Geometry) -> bool:
+    """Whether `_add_winners` suits. With wider vectors, multiplying the zeros is as quick."""
+    pooled = g.window is not None and g.window.stride > 1
+    return (
+        pooled and not AVX512 and depth <= 3 and g.size * math.ceil(g.size * depth / LANES) <= TILE
+    )
+
+
+def _add_winners(canvas: Array, grad: Array, winners: Array, total: Array, g: Geometry) -> None:
+    """The filters' gradient from the pool's winners alone, as no other pixel has a gradient.
+
+    Each channel has winners of its own, so vectors run along a row of the filter.
+    """
+    assert g.window
+    height, width, channels = grad.shape
+    starts, grads = (scratch(dtype, width, channels) for dtype in (torch.int32, torch.float32))
+    taps = [(dy, j) for dy in range(g.size) for j in range(0, total.shape[2], LANES)]
+    flat = Array(canvas.pointer, canvas.dtype, (LANES,))
+    for y in loop(height):
+        for x, c in grid(width, channels):
+            down, across = winning_pixel(winners[y, x, c], y, x, g.window, g.out)
+            start = (down * canvas.strides[0] + across * canvas.strides[1]) * g.stride
+            starts[x, c], grads[x, c] = start.to(WORDS, "fptosi"), grad[y, x, c]
+        for c in loop(channels):
+            sums = [Cell(total[c, dy, j]) for dy, j in taps]
+            for x in loop(width):
+                patch, weight = flat.moved(starts.number(x, c)), grads.spread(x, c)
+                for (dy, j), cell in zip(taps, sums, strict=True):
+                    cell.value += patch[dy * canvas.strides[0] + j] * weight
+            for (dy, j), cell in zip(taps, sums, strict=True):
+                total[c, dy, j] = cell.value
+
+
+@kernel
+def _backward_from_winners(
+    x: Array, grad: Array, winners: Array, parts: Array, *, g: Geometry
+) -> None:
+    """The filters' gradient alone, as (thread, out, y, whole vectors along x and in)."""
+    _expect_maps(x, grad, winners, g)
+    expect(parts, THREADS, grad.shape[3], g.size, math.ceil(g.size * x.shape[3] / LANES) * LANES)
+    higher = g.out[0] + LANES, g.out[1]  # a vector may reach past the last row
+    canvas = _canvas(x.dtype, higher, g.size, x.shape[3], g.stride)
+    for n in share(x.shape[0]):
+        copy(x.at(n), canvas.crop(g.before, g.before, x.shape[1:3]))
+        _add_winners(canvas, grad.at(n), winners.at(n), parts.at(THREAD), g)
+
+
 @kernel
 def _forward(x: Array, filters: Array, bias: Any, out: Array, winners: Any, *, g: Geometry) -> None:
     _expect_maps(x, out, winners, g)
@@ -165,14 +217,20 @@ class DirectConv(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         x, filters, winners = ctx.saved_tensors
-        channels, size, _, depth = filters.shape
+        (channels, size, _, depth), g = filters.shape, ctx.geometry
+        row, threads = size * depth, torch.get_num_threads()
         grad, flipped, x_grad, parts, filter_grad = grad.contiguous(), None, None, None, None
         if ctx.needs_input_grad[0]:
             flipped = _pack(filters.flip(1, 2).transpose(0, 3), x.dtype)
             x_grad = empty_like(x)
-        if ctx.needs_input_grad[1]:
-            parts = filters.new_zeros(torch.get_num_threads(), size, size * depth, channels)
-        _backward(x, grad, winners, flipped, x_grad, parts, g=ctx.geometry)
-        if parts is not None:
-            filter_grad = parts.sum(0).permute(2, 0, 1).reshape(filters.shape).contiguous()
+        if ctx.needs_input_grad[1] and x_grad is None and skips_losers(depth, g):
+            parts = filters.new_zeros(threads, channels, size, math.ceil(row / LANES) * LANES)
+            _backward_from_winners(x, grad, winners, parts, g=g)
+            filter_grad = parts[..., :row].sum(0).view(filters.shape)
+        else:
+            if ctx.needs_input_grad[1]:
+                parts = filters.new_zeros(threads, size, row, channels)
+            _backward(x, grad, winners, flipped, x_grad, parts, g=g)
+            if parts is not None:
+                filter_grad = parts.sum(0).permute(2, 0, 1).reshape(filters.shape).contiguous()
         return x_grad, filter_grad, channel_sums(grad) if ctx.needs_input_grad[2] else None, None

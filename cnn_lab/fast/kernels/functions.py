@@ -19,10 +19,14 @@ def _abs(x: Value) -> Value:
     return call(FLOATS, f"llvm.fabs.v{LANES}f32", x)
 
 
+def square_root(x: Value) -> Value:
+    return call(FLOATS, f"llvm.sqrt.v{LANES}f32", x)
+
+
 def inverse_root(x: Value, rough: bool = False) -> Value:
     """1/√x; if `rough`, to 14 bits, which is plenty for a bf16 result."""
     if not AVX512:
-        return 1 / call(FLOATS, f"llvm.sqrt.v{LANES}f32", x)
+        return 1 / square_root(x)
     guess = call(FLOATS, "llvm.x86.avx512.rsqrt14.ps.512", x, x, typed(-1, "i16"))
     return guess if rough else guess * (1.5 - x * guess * guess * 0.5)
 

@@ -8,8 +8,9 @@ from typing import Any, NamedTuple
 
 import torch
 
-from cnn_lab.fast.kernels.functions import ACTIVATIONS, inverse_root
+from cnn_lab.fast.kernels.functions import ACTIVATIONS, inverse_root, square_root
 from cnn_lab.fast.kernels.vectors import (
+    AVX512,
     FLOATS,
     LANES,
     THREADS,
@@ -51,6 +52,16 @@ def _neighbourhood(values: list[Any], vectors: int, radius: int, zero: Any) -> l
     return list(map(sum, zip(values, one_side(radius, 1), one_side(radius, -1), strict=True)))
 
 
+def _powers(x: Any, rough: bool) -> tuple[Any, Any]:
+    """x to the powers of −0.75 and −1."""
+    if AVX512:
+        root = inverse_root(x, rough)
+        return root * root * inverse_root(root, rough), root * root
+    root = square_root(x)  # with one division
+    scale = 1 / (root * square_root(root))
+    return scale, scale * root * scale
+
+
 def respond(x: Array, grad: Array | None, out: Array, response: Response) -> None:
     """One image's output, or given the output's gradient, the input's."""
     activation, radius, bias, alpha = response
@@ -63,15 +74,12 @@ def respond(x: Array, grad: Array | None, out: Array, response: Response) -> Non
             places = [(y, column, c) for column in columns for c in channels]
             values, slopes = zip(*(ACTIVATIONS[activation](x[at]) for at in places), strict=True)
             totals = around([value * value for value in values])
-            roots = [inverse_root(total * alpha + bias, rough) for total in totals]
-            scales = [root * root * inverse_root(root, rough) for root in roots]
+            scales, inverses = zip(*(_powers(t * alpha + bias, rough) for t in totals), strict=True)
             if grad is None:
                 for at, value, scale in zip(places, values, scales, strict=True):
                     out[at] = value * scale
                 continue
             direct = [grad[at] * scale for at, scale in zip(places, scales, strict=True)]
-            terms = [
-                g * v * (root * root) for g, v, root in zip(direct, values, roots, strict=True)
-            ]
+            terms = [g * v * each for g, v, each in zip(direct, values, inverses, strict=True)]
             for i, total in enumerate(around(terms)):
                 out[places[i]] = (direct[i] - values[i] * (1.5 * alpha) * total) * slopes[i]

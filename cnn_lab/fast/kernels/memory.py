@@ -1,7 +1,9 @@
 """Tensors for the kernels to fill."""
 
+import ctypes
 import math
 import platform
+import threading
 from collections.abc import Sequence
 
 import numpy as np
@@ -10,6 +12,22 @@ from torch import Tensor
 
 ALIGNMENT, MIN_BYTES = 64, 2**16
 _GLIBC = platform.libc_ver()[0] == "glibc"  # on Windows, only torch's allocator keeps freed pages
+
+
+class _Scratch(threading.local):
+    block: Tensor
+    size = address = 0
+
+
+_scratch = _Scratch()
+
+
+def scratch_address(size: int) -> int:
+    """Memory that is free until this thread calls its next kernel."""
+    if size > _scratch.size:
+        _scratch.block = empty([size], torch.uint8)
+        _scratch.size, _scratch.address = size, _scratch.block.data_ptr()
+    return _scratch.address
 
 
 def empty(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
@@ -21,8 +39,9 @@ def empty(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
     if count * dtype.itemsize < MIN_BYTES or not _GLIBC:
         return torch.empty(shape, dtype=dtype, device="cpu")
     block = np.empty(count * dtype.itemsize + ALIGNMENT, np.uint8)
-    flat = torch.frombuffer(block, dtype=dtype, count=count, offset=-block.ctypes.data % ALIGNMENT)
-    return flat.view(shape).detach()  # autograd would refuse in-place changes to a view
+    offset = -ctypes.addressof(ctypes.c_char.from_buffer(block)) % ALIGNMENT  # type: ignore[arg-type]
+    integers = np.ndarray(shape, f"i{dtype.itemsize}", block, offset)  # numpy has no bf16
+    return torch.from_numpy(integers).view(dtype)
 
 
 def empty_like(x: Tensor) -> Tensor:

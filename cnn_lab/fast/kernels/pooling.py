@@ -11,7 +11,9 @@ from cnn_lab.fast.kernels.bounds import expect
 from cnn_lab.fast.kernels.compiler import kernel
 from cnn_lab.fast.kernels.lrn import Response, respond
 from cnn_lab.fast.kernels.memory import empty
+from cnn_lab.fast.kernels.sigmoids import ROUNDER, at_least, at_most
 from cnn_lab.fast.kernels.vectors import (
+    FLOATS,
     WORDS,
     Array,
     Value,
@@ -21,6 +23,7 @@ from cnn_lab.fast.kernels.vectors import (
     share,
     typed,
     where,
+    words,
 )
 from cnn_lab.network.convolution import Pair
 
@@ -75,6 +78,16 @@ def _pixels(window: Window, canvas: Array, y: Any, x: Any) -> Iterator[tuple[int
         return places
 
     return enumerate(itertools.product(along(0, y), along(1, x)))
+
+
+def winning_pixel(winner: Value, y: Any, x: Any, window: Window, size: Pair) -> list[Value]:
+    """For each channel, the row and the column in a map of `size` that `winner` stands for."""
+    down = (winner + 0.5) * (1 / window.kernel) - 0.5 + ROUNDER - ROUNDER
+    places = []
+    for axis, (at, tap) in enumerate([(y, down), (x, winner - down * window.kernel)]):
+        first = words(at * window.stride - window.before[axis]).to(FLOATS, "sitofp")
+        places.append(at_most(at_least(first + tap, 0), size[axis] - 1))
+    return places
 
 
 def _best(entries: list[tuple[Value, Any]]) -> tuple[Value, Any]:
