@@ -125,7 +125,7 @@ class Tangle(nn.Module):
 
     def __init__(self):
         super().__init__()
-        self.norms = nn.ModuleList(nn.BatchNorm2d(6) for _ in range(5))
+        self.norms = nn.ModuleList(nn.BatchNorm2d(6) for _ in range(6))
         self.acts = nn.ModuleList([nn.ReLU(), nn.ReLU6(), nn.Hardswish(), nn.SiLU(inplace=True)])
         self.dilated, self.pointwise = nn.Conv2d(6, 6, 3, 1, 2, 2), nn.Conv2d(6, 6, 1)
 
@@ -135,6 +135,7 @@ class Tangle(nn.Module):
         x = self.acts[1](4 * x) + self.acts[1](self.norms[1](x) + x)
         x = self.acts[0](self.norms[2](x) + x.mean((2, 3), keepdim=True))
         x = self.acts[2](self.norms[3](self.acts[3](self.pointwise(x))))
+        x = self.acts[1](x) + self.acts[0](self.norms[5](x))  # both sides get one gradient
         return self.acts[1](self.norms[4](x))
 
 
