@@ -5,7 +5,8 @@ import re
 import numpy as np
 import pytest
 import torch
-from photos import FROZEN, draw_photos
+from photos import FROZEN, TRANSFORMER, draw_photos
+from PIL import Image
 from running import weights
 
 import cnn_lab
@@ -109,3 +110,16 @@ def test_the_fast_path_takes_any_slice_of_the_blocks():
         torch.testing.assert_close(features, network(images, stop=cut), atol=1e-4, rtol=1e-4)
         logits = accelerate(network, start=cut).forward(features)
         torch.testing.assert_close(logits, network(images), atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("contrast", [1, 0.01])
+def test_features_stay_in_fp32_where_rounding_would_hide_the_images(contrast, capsys):
+    for file in draw_photos("photos", {"red": 15, "blue": 15}).glob("*/*"):
+        Image.open(file).point(lambda value: 200 + contrast * (value - 200)).save(file)
+    words = ["model=frozen", "data=folder", "data.root=photos", *TRANSFORMER]
+    run = cnn_lab.train(*words, "trainer.precision=bf16", "trainer.max_epochs=1")
+    assert run.result.exact_features == (contrast < 1) == ("in fp32" in capsys.readouterr().out)
+    if run.result.exact_features:
+        model, pixels = cnn_lab.load(run.path), np.array(Image.open(file))[None]
+        expected = model.network.features(model.tensor(pixels)).cpu()
+        torch.testing.assert_close(model.outputs(pixels)[1], expected, atol=1e-4, rtol=0)

@@ -1,6 +1,7 @@
 """What the machine offers, read from real files and processes."""
 
 import os
+import platform
 import subprocess
 import sys
 
@@ -82,3 +83,17 @@ def test_waiting_threads_sleep_unless_the_user_chose(monkeypatch, given, policy)
         "import os, sys; from cnn_lab.cli import process; process.allow_tuning()\n"
         "print(os.environ['OMP_WAIT_POLICY'], 'torch' in sys.modules)"
     ) == [policy, "False"]
+
+
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="only glibc's allocator is tuned")
+def test_the_api_keeps_freed_memory_only_while_it_runs():
+    assert python(
+        "import numpy, psutil, threading, time; from cnn_lab.system import process\n"
+        "def kept():\n"
+        "    before = psutil.Process().memory_info().rss\n"
+        "    numpy.ones(2**27, 'B')\n"
+        "    return psutil.Process().memory_info().rss - before > 2**26\n"
+        "with process.tuned(): print(kept()); time.sleep(0.6)\n"
+        "for thread in threading.enumerate()[1:]: thread.join(60)\n"
+        "print(kept(), threading.active_count())"
+    ) == ["True", "False", "1"]

@@ -25,6 +25,7 @@ from cnn_lab.system.hardware import cpu_name
 VERSION = 3
 """Raise this when the same weights would give another output."""
 BATCH_PIXELS = 2**19
+PROBED, MAX_ROUNDING = 8, 0.15  # rounding of 0.08 cost a quarter of a point, and 0.21 a whole one
 MIN_MULTIPLICATIONS = 25  # for each value of the output; with fewer, reading it is no faster
 MAX_LARGE_BYTES = 10**9  # for outputs that are larger than their images
 
@@ -41,9 +42,13 @@ def cacheable_blocks(network: Network, settings: Settings, images: int) -> int:
 
 
 class FrozenBlocks:
-    def __init__(self, network: Network, settings: Settings, count: int, bf16: bool) -> None:
-        self.network, self.settings, self.count, self.bf16 = network, settings, count, bf16
-        fast, self.quantise = settings.trainer.fast_kernels, settings.trainer.precision != "fp32"
+    def __init__(
+        self, network: Network, settings: Settings, count: int, bf16: bool, exact: bool = False
+    ) -> None:
+        """`exact` keeps them in fp32, where they would use bf16 or integers."""
+        self.network, self.settings, self.count = network, settings, count
+        self.quantise = settings.trainer.precision != "fp32" and not exact
+        self.bf16, fast = bf16 and not exact, settings.trainer.fast_kernels
         self._forward = accelerate(network, fast, stop=count, quantise=self.quantise).forward
 
     @torch.no_grad()
@@ -51,6 +56,20 @@ class FrozenBlocks:
     def __call__(self, images: Tensor) -> Tensor:
         with torch.autocast(images.device.type, torch.bfloat16, enabled=self.bf16):
             return self._forward(images).float()
+
+    @torch.no_grad()
+    @exact_arithmetic()
+    def rounds_too_much(self, dataset: Dataset) -> bool:
+        """Whether rounding moves a few images' outputs far, beside how much those differ.
+
+        That happens in a backbone with large outliers, and with images that are all alike.
+        """
+        if not self.quantise:
+            return False
+        images = torch.tensor(dataset.sample(PROBED), device=self.network.normalize.mean.device)
+        exact = self.network(images, 0, self.count)
+        error, spread = self(images) - exact, exact - exact.mean(0)
+        return bool(error.norm() > MAX_ROUNDING * spread.norm())
 
     def table(
         self, dataset: Dataset, rows: np.ndarray, views: Sequence[View], training: bool = False

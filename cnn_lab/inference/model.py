@@ -78,7 +78,7 @@ class Model:
         if count := result.cached_blocks:
             trained_in = result.environment and result.environment.precision
             bf16 = trained_in == "bf16" and has_bf16(device)
-            self._frozen = FrozenBlocks(self.network, settings, count, bf16)
+            self._frozen = FrozenBlocks(self.network, settings, count, bf16, result.exact_features)
 
     def tensor(self, pixels: np.ndarray) -> Tensor:
         return torch.tensor(pixels, device=self.network.normalize.mean.device)

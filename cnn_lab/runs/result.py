@@ -125,6 +125,8 @@ class Result(BaseModel):
     test: Scores | None = None
     cached_blocks: int = 0
     """How many frozen first blocks were computed once for each image, in the run's precision."""
+    exact_features: bool = False
+    """Whether those blocks were kept in fp32, because rounding moved their output too far."""
     cross_validation: CrossValidation | None = None
     calibration: Calibration | None = None
     seconds: float = 0.0

@@ -153,6 +153,8 @@ class FolderRecorder(Recorder):
         if table:
             kept = len(table.values) * len(table.rows) - table.computed
             self._say(f"Features: {table.computed:,} computed, {kept:,} from the cache")
+            if self.state.result.exact_features:
+                self._say("They are in fp32, which is slower, as rounding would cost accuracy.")
 
     def save_folds(self, folds: Folds) -> None:
         checkpoints.save_folds(self.run.folds_checkpoint, folds)

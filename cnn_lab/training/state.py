@@ -89,6 +89,7 @@ class RunState:
             skipped=(earlier and earlier.skipped) or dataset.skipped,
             notes=(earlier and earlier.notes) or dataset.notes,
             cached_blocks=cached_blocks,
+            exact_features=bool(earlier and earlier.exact_features),
             cross_validation=earlier.cross_validation if earlier and checkpoint else None,
             environment=plan.environment,
             resumes=[*earlier.resumes, resumed] if earlier else [],
@@ -117,6 +118,9 @@ class RunState:
         rows = np.concatenate([plan.dataset.splits["train"], plan.dataset.splits["val"]])
         bf16 = plan.environment.precision == "bf16"
         frozen = FrozenBlocks(network.to(own_device(plan.device)), plan.settings, count, bf16)
+        if self._result.exact_features or frozen.rounds_too_much(plan.dataset):
+            self._result.exact_features = True
+            frozen = FrozenBlocks(network, plan.settings, count, bf16, exact=True)
         views = VIEWS["flip" if plan.settings.augment.flip else "none"]
         table = frozen.table(plan.dataset, rows, views, training=True)
         network.cpu()  # Lightning moves it again
