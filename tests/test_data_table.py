@@ -125,6 +125,7 @@ def test_numbers_as_labels_are_not_taken_for_ids(load):
         ),
         ("1.png,71,cat\n2.png,72,dog\n3.png,73,cat\n4.png,74,dog\n", r"label_columns=3\."),
         ("file,no,kind\n1.png,71,cat\n2.png,72,dog\n3.png,73,cat\n", r"label_columns=kind\."),
+        ("file,Patient ID\n1.png,7\n2.png,7\n3.png,8\n", "Patient ID.*data.label_columns=2"),
         ("file,label,weight\n1.png,,3\n2.png,,4\n", "label of .* is empty"),
         ("file,is_valid\n1.png,True\n2.png,False\n", "no labels"),
         ("id,a,b\n1,1,0\n2,,1\n3,-1,1\n", "line 4: a is -1.*data.uncertain"),
@@ -152,6 +153,14 @@ def test_keys_settle_what_is_unclear(load):
         load(text, file_column=1, label_columns="color")
     merged = load("id,label\n1,cat\n2,dog\n1,dog\n3,\n4,cat\n", multi_label=True)
     assert labels(merged) == SEVERAL
+
+
+def test_a_lone_column_of_ids_is_the_label_only_if_it_is_named(load):
+    text = "file,person_id\n1.png,7\n2.png,7\n3.png,8\n"
+    with pytest.raises(UserError, match=r"data\.label_columns=person_id"):
+        load(text)
+    assert load(text, label_columns="person_id").classes == ["7", "8"]
+    assert load("file,animal\n1.png,cat\n2.png,dog\n").classes == ["cat", "dog"]
 
 
 def test_an_id_that_fits_two_files_is_refused(load, tmp_path):

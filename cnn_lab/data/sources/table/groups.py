@@ -1,17 +1,9 @@
 """Which of a table's columns names the patient, lesion, site or video of each image."""
 
-import re
-
 from cnn_lab.data.sources.table.columns import Column
-from cnn_lab.data.sources.table.labels import NO_VALUE, Labels
+from cnn_lab.data.sources.table.labels import ID_HEADING, NO_VALUE, Labels
 from cnn_lab.data.spreadsheet import whole_number
 
-_ID_HEADING = re.compile(
-    r"(patient|lesion|subject|site|video|case|study|person|participant|individual|user|session"
-    r"|slide|scene|series|seq|sequence|specimen|clip|burst|animal|group)"
-    r"[ _.-]?(?P<id>(instance)?u?id|no|nr|num|number|name|code)?",
-    re.I,
-)
 LEAST_IDS, LEAST_UNMARKED = 5, 10  # without `id` in its heading, a column of few values is a fact
 
 
@@ -19,7 +11,7 @@ def id_column(columns: list[Column], labels: list[Labels]) -> Column | None:
     """Of those that plainly hold such an id, the one with the largest groups, of ten or more."""
     found = []
     for column in columns:
-        if match := _ID_HEADING.fullmatch(column.heading):
+        if match := ID_HEADING.fullmatch(column.heading):
             pairs = [pair for pair in zip(group_names(column), labels, strict=True) if pair[0]]
             ids = len({name for name, _ in pairs})
             # Where each class has one id, it only names the class again.

@@ -24,6 +24,12 @@ _LABEL_HEADING = re.compile(
 )
 _PLURAL_HEADING = re.compile("labels|tags|classes|categories|genres", re.I)
 _NO_CLASS_HEADING = re.compile(r"Unnamed:.*|k?[ _-]?fold|annotator|(data)?[ _-]?split", re.I)
+ID_HEADING = re.compile(
+    r"(patient|lesion|subject|site|video|case|study|person|participant|individual|user|session"
+    r"|slide|scene|series|seq|sequence|specimen|clip|burst|animal|group)"
+    r"[ _.-]?(?P<id>(instance)?u?id|no|nr|num|number|name|code)?",
+    re.I,
+)
 NO_VALUE = {"", "#n/a", "n/a", "nan", "null", "NA"}
 
 
@@ -45,6 +51,11 @@ def find_label_columns(columns: list[Column], data: Csv) -> list[Column]:
         )
     used = [column for column in headed or columns if any(column.cells)]
     hinted = [column for column in hinted if column in used]
+    if len(used) == 1 and (match := ID_HEADING.fullmatch(used[0].heading)) and match["id"]:
+        raise UserError(
+            f"{data.table} has no labels, only the ids in {used[0].name}. Add a column of labels "
+            f"or, if those are the classes, set data.label_columns={used[0].key}."
+        )
     flags = [
         c for c in used if c.heading and c.of_flags and not _NO_CLASS_HEADING.fullmatch(c.heading)
     ]
