@@ -143,6 +143,18 @@ def test_groups_can_be_turned_off_and_a_wrong_one_is_refused(patients):
             sides("data=csv", "data.table=plain.csv", f"data.group={word}")
 
 
+def test_drop_leaks_drops_a_copy_that_lies_in_another_group():
+    rng = np.random.default_rng(0)
+    for folder in ("train/a/north", "train/b/north", "val/a/south", "val/b/south"):
+        Path("photos", folder).mkdir(parents=True)
+        for number in range(3):
+            scene(rng).save(f"photos/{folder}/{number}.png")
+    shutil.copy("photos/val/a/south/0.png", "photos/train/a/north/copy.png")
+    split, dataset = sides(*PHOTOS, "data.group=folder", "data.drop_leaks=true")
+    assert "train/a/north/copy.png" not in split and dataset.counts["train"] == 6
+    assert not dataset.leaked("val").any()
+
+
 @pytest.mark.parametrize("key", ["model.init_from", "data.split_from"])
 def test_an_earlier_runs_training_images_never_validate(key):
     draw_photos("photos", {"red": 40, "blue": 40})

@@ -40,7 +40,8 @@ def on_dataset(dataset: Dataset, tables: Sequence[Path]) -> Dataset:
         return dataset
     row_of = {dataset.path(row): row for row in dataset.rows.tolist()}
     changes = _read_all(tables, row_of, dataset.classes, dataset.task.multi_label)
-    names = (changes.get(path) or dataset.label_names(row) for path, row in row_of.items())
+    relabelled = {path: labels for path, labels in changes.items() if labels is not None}
+    names = (relabelled.get(path, dataset.label_names(row)) for path, row in row_of.items())
     skipped = [row_of[path] for path, labels in changes.items() if labels is None]
     return replace(
         dataset,

@@ -87,18 +87,24 @@ class Dataset:
         return replace(self, groups=[renamed.get(name, name) for name in groups])
 
     def shares_scored_group(self) -> np.ndarray:
-        """For each training image, whether its group is also in the validation or test split."""
-        scored = set(self.group_names(np.concatenate([self.splits["val"], self.splits["test"]])))
-        return np.array([name in scored for name in self.group_names(self.splits["train"])], bool)
+        """For each training image, whether the val or test split has its group or a copy."""
+        scored = np.concatenate([self.splits["val"], self.splits["test"]])
+        return self._related(self.splits["train"], scored)
+
+    def _related(
+        self, rows: np.ndarray, others: np.ndarray, more: Iterable[str] = ()
+    ) -> np.ndarray:
+        """For each row, whether it is a copy of one of `others`, or in their groups or `more`."""
+        groups = {*self.group_names(others), *more}
+        copied = np.isin(self.keys[rows], self.keys[others])
+        return copied | np.array([name in groups for name in self.group_names(rows)], bool)
 
     def leaked(self, split: SplitName) -> np.ndarray:
         """For each image of the user's own `split`, whether its group is also trained on."""
         rows = self.rows_of(split)
         if self.groups is None or (split == "val" and self.out_of_fold):
             return np.zeros(len(rows), bool)
-        trained = self.trained_groups.union(self.group_names(self.splits["train"]))
-        copied = np.isin(self.keys[rows], self.keys[self.splits["train"]])
-        return copied | np.array([name in trained for name in self.group_names(rows)], bool)
+        return self._related(rows, self.splits["train"], self.trained_groups)
 
     def rows_of(self, split: SplitName) -> np.ndarray:
         """The rows that a split's score is taken on."""
