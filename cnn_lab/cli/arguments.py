@@ -146,6 +146,6 @@ def _command_parser(name: str) -> argparse.ArgumentParser:
     if name == "export":
         parser.add_argument("file", type=Path, metavar="FILE.onnx")
         parser.add_argument(
-            "--int8", action="store_true", help="quantise it, and score it on held-out images"
+            "--int8", action="store_true", help="quantise it, and score it beside the original"
         )
     return parser

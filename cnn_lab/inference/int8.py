@@ -22,7 +22,7 @@ MOST_LOST = 1.0  # points, beyond what chance explains
 
 def export_int8(model: Model, dataset: Dataset, path: Path) -> str:
     """Gives the lines to print."""
-    rows, head = _held_out(model, dataset)
+    rows, head = _rows_to_score(model, dataset)
     content = scored = _quantised(export.converted(model)[0])
     if head:
         with _with_head(model, head):
@@ -38,7 +38,7 @@ def export_int8(model: Model, dataset: Dataset, path: Path) -> str:
     differ = task.decide(original - limits) != task.decide(small - limits)
     changed = int(differ.reshape(len(rows), -1).any(1).sum())
     scores = (
-        f"On {counted(len(rows), 'held-out image')}, {task.metric} is {before:.2f}% for the "
+        f"On {counted(len(rows), 'image')}, {task.metric} is {before:.2f}% for the "
         f"original and {after:.2f}% for int8. Answers that differ: {changed:,}."
     )
     # Each changed answer falls either way by chance, so that much of a loss proves nothing.
@@ -47,8 +47,10 @@ def export_int8(model: Model, dataset: Dataset, path: Path) -> str:
     return f"{export.write(model, content, path)}\n{scores}"
 
 
-def _held_out(model: Model, dataset: Dataset) -> tuple[np.ndarray, dict[str, torch.Tensor] | None]:
-    """The rows to score on. If the final head trained on them, also a head that did not."""
+def _rows_to_score(
+    model: Model, dataset: Dataset
+) -> tuple[np.ndarray, dict[str, torch.Tensor] | None]:
+    """If the final head trained on these rows, also a head that did not."""
     rows, head = np.concatenate([dataset.splits["val"], dataset.splits["test"]]), None
     if not len(rows) and dataset.out_of_fold and model.folds:
         rows, head = dataset.splits["train"], model.folds.heads[0]
