@@ -319,8 +319,8 @@ class Model:
         logits, features = self.outputs(np.stack(images))
         leads, chances = self._leads(logits), self.probabilities(logits).numpy()
         marks = judge.marks(self.sureness(leads), features) if judge else [None] * len(images)
-        answers = self.task.decide(leads.numpy())
-        ranks, counts = self._ranks(logits), self.task.count_answers(leads.numpy())
+        given = [self.task.names(answer) for answer in self.task.decide(leads.numpy())]
+        ranks, counts = self._ranks(logits), np.array([len(names) for names in given])
         if top:
             counts = np.full(len(images), min(top, len(self.classes)))
         elif self.task.multi_label:
@@ -329,5 +329,4 @@ class Model:
         for row, ranking in enumerate(order.tolist()):
             labels = {self.classes[i]: float(chances[row, i]) for i in ranking[: counts[row]]}
             own = features[row].numpy().copy() if keep_features else None
-            given = self.task.names(answers[row])
-            yield Prediction(None, labels, doubt=marks[row], given=given, features=own)
+            yield Prediction(None, labels, doubt=marks[row], given=given[row], features=own)

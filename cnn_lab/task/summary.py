@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from cnn_lab.task.metrics import METRICS, finite
+from cnn_lab.task.metrics import METRICS, average_precisions, finite
 from cnn_lab.task.tasks import Task
 
 Z = 1.96  # standard errors in half of a 95% interval
@@ -55,7 +55,8 @@ def _by_class(
     def percent(part: float, whole: float) -> float | None:
         return round(100 * part / whole, 2) if whole else None
 
-    areas, figures = task.average_precisions(logits, labels), {}
+    areas = average_precisions(logits, labels) if "map" in task.metrics else None
+    figures = {}
     columns = (column.tolist() for column in task.tally(leads, labels))
     for index, (labelled, given, found) in enumerate(zip(*columns, strict=True)):
         own = figures[task.classes[index]] = {

@@ -9,7 +9,7 @@ import numpy as np
 
 from cnn_lab.settings.training import AnyLoss, AutoLoss, SoftmaxLoss, WeightedLoss
 from cnn_lab.system.errors import UserError
-from cnn_lab.task.metrics import METRICS, Answers, Tally, average_precisions, finite
+from cnn_lab.task.metrics import METRICS, Answers, Tally, finite
 
 UNEVEN = 10  # the largest class over the smallest, from which accuracy hides the rare ones
 
@@ -73,10 +73,6 @@ class Task(ABC):
         """The network's answers, in the form of labels."""
 
     @abstractmethod
-    def count_answers(self, logits: np.ndarray) -> np.ndarray:
-        """How many labels each image is given."""
-
-    @abstractmethod
     def tally(self, logits: np.ndarray, labels: np.ndarray) -> Tally: ...
 
     @abstractmethod
@@ -91,10 +87,6 @@ class Task(ABC):
 
     def confusion(self, logits: np.ndarray, labels: np.ndarray) -> np.ndarray | None:
         """Images by true and predicted class, where the task has such a matrix."""
-        return None
-
-    def average_precisions(self, logits: np.ndarray, labels: np.ndarray) -> np.ndarray | None:
-        """Each class's average precision, where the task is scored by it."""
         return None
 
     def baselines(self, labels: np.ndarray) -> dict[str, float]:
@@ -149,9 +141,6 @@ class SingleLabel(Task):
 
     def decide(self, logits: np.ndarray) -> np.ndarray:
         return logits.argmax(1)  # a top-k test would count a dead network's ties as right
-
-    def count_answers(self, logits: np.ndarray) -> np.ndarray:
-        return np.ones(len(logits), int)
 
     def tally(self, logits: np.ndarray, labels: np.ndarray) -> Tally:
         given = self.decide(logits)
@@ -223,9 +212,6 @@ class MultiLabel(Task):
     def decide(self, logits: np.ndarray) -> np.ndarray:
         return logits > 0
 
-    def count_answers(self, logits: np.ndarray) -> np.ndarray:
-        return self.decide(logits).sum(1)
-
     def tally(self, logits: np.ndarray, labels: np.ndarray) -> Tally:
         given = self.decide(logits)
         return Tally(self.counts(labels), self.counts(given), self.counts(given & (labels > 0)))
@@ -241,9 +227,6 @@ class MultiLabel(Task):
 
     def disagreement(self, logits: np.ndarray, labels: np.ndarray) -> np.ndarray:
         return np.where(labels > 0, -logits, logits).max(1)
-
-    def average_precisions(self, logits: np.ndarray, labels: np.ndarray) -> np.ndarray:
-        return average_precisions(logits, labels)
 
 
 def make_task(classes: Sequence[str], multi_label: bool, metric: str | None = None) -> Task:
