@@ -1,13 +1,10 @@
 """The Python API. Overrides are the same words as on the command line."""
 
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from cnn_lab.data.scan import SUFFIXES
-from cnn_lab.data.sources import arrays
 from cnn_lab.runs import claims
 from cnn_lab.runs.folder import RunFolder
 from cnn_lab.settings import Settings
@@ -15,9 +12,8 @@ from cnn_lab.settings.compose import Composer
 from cnn_lab.settings.overrides import Overrides, parse
 from cnn_lab.system.errors import UserError
 from cnn_lab.system.process import importing_torch
-from cnn_lab.system.ranks import launched
 from cnn_lab.system.storage import user_path
-from cnn_lab.training.repair import repair
+from cnn_lab.training.given_data import reading
 from cnn_lab.training.resume import resume as resume_run
 
 if TYPE_CHECKING:
@@ -62,9 +58,7 @@ def resume(
     run: str | os.PathLike[str], *overrides: str, data: Any = None, trust_code: bool = False
 ) -> RunFolder:
     """Continue a run. One that was given `data` needs the same again."""
-    repair(folder := RunFolder(run))
-    with _reading(data, folder.read_settings(trust_code)):
-        resume_run(folder, overrides, Composer(), trust_code)
+    resume_run(folder := RunFolder(run), overrides, Composer(), trust_code, data)
     return folder
 
 
@@ -79,19 +73,6 @@ def repeat(
 
 def _with_source(overrides: Overrides, data: Any) -> Overrides:
     return overrides if data is None else {"data": "arrays"} | overrides
-
-
-@contextmanager
-def _reading(data: Any, settings: Settings) -> Iterator[None]:
-    if data is None:
-        yield
-        return
-    if settings.data.type != "arrays":
-        raise UserError(f"The settings say data={settings.data.type}, so leave out data=.")
-    if settings.trainer.devices > 1 and not launched():
-        raise UserError("Other processes cannot see data=. Start the script with torchrun.")
-    with arrays.given(data):
-        yield
 
 
 def learning(path: str | os.PathLike[str]) -> Overrides:
@@ -122,7 +103,7 @@ def start_run(
     with importing_torch():
         from cnn_lab.training.plan import make_plan
         from cnn_lab.training.run import train_new
-    with _reading(data, settings):
+    with reading(data, settings):
         return train_new(make_plan(settings), folder)
 
 

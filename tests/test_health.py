@@ -4,6 +4,7 @@ from running import SMOKE
 import cnn_lab
 from cnn_lab.monitor.health import Evidence, diagnose
 from cnn_lab.runs.measurements import Measurement
+from cnn_lab.runs.result import Health
 
 LONG = [*SMOKE, "data.images=1100", "trainer.max_steps=480", "trainer.precision=fp32"]
 SIGMOIDS = (
@@ -81,4 +82,4 @@ def test_overfitting_needs_a_risen_loss_and_a_clear_lead(train, last_loss, val_i
         rows,
         [Measurement(step=2100, blocks={})],
     )
-    assert diagnose(evidence, diverged=False).verdict == verdict
+    assert Health.of(diagnose(evidence)).verdict == verdict

@@ -12,7 +12,7 @@ from functools import cached_property
 from cnn_lab.data.dataset import Dataset
 from cnn_lab.network.pretrained import Pretrained
 from cnn_lab.runs.measurements import BlockMeasurement, Measurement
-from cnn_lab.runs.result import Finding, Health
+from cnn_lab.runs.result import Finding
 from cnn_lab.runs.split import SplitName
 from cnn_lab.settings import Settings
 from cnn_lab.settings.blocks import Layer
@@ -120,9 +120,9 @@ def baselines(dataset: Dataset) -> dict[str, float]:
     return found
 
 
-def diagnose(evidence: Evidence, diverged: bool) -> Health:
+def diagnose(evidence: Evidence, diverged: bool = False) -> list[Finding]:
     if diverged:
-        return Health.of([_diverged(evidence)])
+        return [_diverged(evidence)]
     findings = []
     if evidence.measurements and evidence.measurements[-1].step:
         # Each of these causes the next, so only the first that is found is worth reading.
@@ -131,7 +131,7 @@ def diagnose(evidence: Evidence, diverged: bool) -> Health:
                 break
         findings = [*_rate_too_high(evidence), *findings]
         findings += [*_not_learning(evidence, findings), *_overfitting(evidence)]
-    return Health.of(findings)
+    return findings
 
 
 def _written(name: str) -> str:

@@ -8,11 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 import torch
-from pytorch_lightning.plugins.environments import (
-    ClusterEnvironment,
-    LightningEnvironment,
-    SLURMEnvironment,
-)
+from pytorch_lightning.plugins.environments import LightningEnvironment, SLURMEnvironment
 
 from cnn_lab.runs.folder import RunFolder
 from cnn_lab.settings.training import TrainerSettings
@@ -49,13 +45,9 @@ def _processes_per_machine() -> str | None:
     return layout and re.sub(r"\(x\d+\)", "", layout)
 
 
-class _Environment(LightningEnvironment):
+class Environment(LightningEnvironment):
     def teardown(self) -> None:
         """Lightning's own deletes WORLD_SIZE, after which every process would be the writer."""
-
-
-def plugin() -> ClusterEnvironment:
-    return _Environment()
 
 
 def _from_slurm(nodes: int) -> dict[str, str]:

@@ -22,7 +22,7 @@ def fit(plan: Plan, classifier: Classifier, data: ImageData, callback: pl.Callba
         devices=settings.devices,
         num_nodes=settings.num_nodes,
         strategy=_strategy(plan),
-        plugins=[cluster.plugin()],
+        plugins=[cluster.Environment()],
         max_epochs=length.epochs - first_epoch,
         accumulate_grad_batches=settings.accumulate_grad_batches,
         limit_val_batches=None if len(data.dataset.splits["val"]) else 0,

@@ -186,7 +186,7 @@ class FolderRecorder(Recorder):
             self._logs.log_blocks(probe.measure(network, images, step), network)
 
     def diagnose(self, diverged: bool = False) -> None:
-        self._announce(diagnose(self._evidence(), diverged).findings)
+        self._announce(diagnose(self._evidence(), diverged))
 
     def _evidence(self) -> Evidence:
         dataset, logs = self.plan.dataset, self._logs
@@ -246,17 +246,18 @@ class FolderRecorder(Recorder):
             run.write_result(self.state.result)  # the model reads it
         model = Model(run, plan.settings, plan.device) if self._saved_step else None
         scored = calibrate(model, plan.dataset) if model else {}
-        self.state.set_calibration(model.calibration if model else None)
         scores = {split: each.scores for split, each in scored.items()}
         if status != "diverged":
             evidence = self._evidence()
-            findings = diagnose(evidence, diverged=False).findings
+            findings = diagnose(evidence)
             if model:
                 findings = review(Outcome(run, model, plan.dataset, scored, evidence), findings)
             self._announce(findings)
         if model and scored:
             write_predictions(run.predictions_file, model.predicted(plan.dataset, scored))
-        self.state.end(status, stop.reason if stop else None, scores)
+        self.state.end(
+            status, stop.reason if stop else None, scores, model.calibration if model else None
+        )
         self._logs.write_closing(self.state.progress.step, flatten(plan.settings), scores)
         self._sync_logs()
         run.write_result(result := self.state.result)
@@ -291,7 +292,7 @@ class FolderRecorder(Recorder):
             checkpoints.save(self.run.best_checkpoint, self.state.classifier, self.state.progress)
 
     def _abandon(self, status: Status, reason: str) -> None:
-        self.state.end(status, reason, {})
+        self.state.end(status, reason, scores={}, calibration=None)
         self._reserve.unlink(missing_ok=True)
         with suppress(OSError):  # before printing, which may go to the same full disk
             self.run.write_result(self.state.result)

@@ -1,6 +1,7 @@
 """Continue a stored run, with the changes that can apply to one."""
 
 from collections.abc import Sequence
+from typing import Any
 
 from cnn_lab.runs import claims
 from cnn_lab.runs.folder import RunFolder
@@ -12,6 +13,7 @@ from cnn_lab.system.errors import DamagedFile, UserError
 from cnn_lab.system.process import importing_torch
 from cnn_lab.system.ranks import is_writer
 from cnn_lab.system.text import shown
+from cnn_lab.training.given_data import reading
 from cnn_lab.training.repair import repair
 
 _CHANGEABLE = (
@@ -27,7 +29,9 @@ _CHANGEABLE = (
 _FIXED = ("optimizer.type", "trainer.accumulate_grad_batches", "trainer.ema", "trainer.metric")
 
 
-def resume(run: RunFolder, words: Sequence[str], composer: Composer, trust_code: bool) -> None:
+def resume(
+    run: RunFolder, words: Sequence[str], composer: Composer, trust_code: bool, data: Any = None
+) -> None:
     repair(run)
     stored, overrides = run.read_settings(trust_code), parse(words)
     settings = composer.revise(stored, overrides)
@@ -45,7 +49,7 @@ def resume(run: RunFolder, words: Sequence[str], composer: Composer, trust_code:
         from cnn_lab.training.plan import make_plan
         from cnn_lab.training.run import train
         from cnn_lab.training.state import RunState
-    with claims.locked(run.path):
+    with reading(data, settings), claims.locked(run.path):
         plan = make_plan(settings, run)
         state = RunState(plan, run, words)
         done, total = state.progress.step, plan.length.total_steps

@@ -208,12 +208,15 @@ class RunState:
     def set_log_sizes(self, sizes: dict[str, int]) -> None:
         self._result.log_sizes = sizes
 
-    def set_calibration(self, calibration: Calibration | None) -> None:
-        self._result.calibration = calibration
-
-    def end(self, status: Status, reason: str | None, scores: dict[SplitName, Scores]) -> None:
+    def end(
+        self,
+        status: Status,
+        reason: str | None,
+        scores: dict[SplitName, Scores],
+        calibration: Calibration | None,
+    ) -> None:
         result = self._result
-        result.status, result.reason = status, reason
+        result.status, result.reason, result.calibration = status, reason, calibration
         result.val, result.test = scores.get("val"), scores.get("test")
 
     def snapshot(self, log_sizes: dict[str, int]) -> Progress:
