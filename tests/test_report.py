@@ -241,3 +241,4 @@ def test_a_score_whose_images_all_leak_promises_nothing():
     page = read(cnn_lab.learn("photos", *words))
     assert "says nothing about new pictures" in page and "of the same kind, expect" not in page
     assert "corrections.csv" not in page
+    assert "They include 20 that leak from training" in page

@@ -192,6 +192,9 @@ def test_opening_a_run_executes_nothing_from_it(monkeypatch):
     torch.save({"state_dict": Touch()}, run.best_checkpoint)
     with pytest.raises(cnn_lab.UserError, match="more than weights"):
         cnn_lab.load(run, trust_code=True)
+    run.last_checkpoint.unlink()
+    with pytest.raises(cnn_lab.UserError, match=r"cnn-lab repeat .* --trust-code"):
+        cnn_lab.load(run, trust_code=True)
     config = run.config_file.read_text()
     for extra in ("hydra: {callbacks: {a: {_target_: os.getcwd}}}", "seed: ${oc.env:SEED,1}"):
         run.config_file.write_text(f"{config}{extra}\n")
@@ -247,3 +250,12 @@ def test_a_finished_run_prints_a_command_that_trains_further(words, capsys):
     name, arguments = parse_arguments(pasted(capsys.readouterr().out.split("cnn-lab ")[-1]))
     assert COMMANDS[name](arguments) == 0
     assert "Epoch " in capsys.readouterr().out
+
+
+def test_given_data_is_checked_against_the_changed_settings():
+    images = torch.randint(256, (20, 8, 8, 3), dtype=torch.uint8).numpy()
+    data = images, ["a", "b"] * 10
+    run = cnn_lab.train("model=tiny", "trainer.max_steps=1", data=data)
+    with pytest.raises(cnn_lab.UserError, match="torchrun"):
+        cnn_lab.resume(run, "trainer.devices=2", "trainer.max_steps=2", data=data)
+    assert run.result.status == "finished"

@@ -27,8 +27,9 @@ from cnn_lab.runs.result import Result
 from cnn_lab.runs.sweep import SweepFolder
 from cnn_lab.settings.compose import Composer
 from cnn_lab.settings.overrides import parse
-from cnn_lab.sweeps.launch import run_job
+from cnn_lab.sweeps.launch import Launcher, run_job
 from cnn_lab.sweeps.sweep import resume_sweep, start_sweep
+from cnn_lab.system.signals import Interrupted
 from cnn_lab.system.storage import write_csv
 
 SEARCH = [*SMOKE, "optimizer.lr=tag(log,interval(1e-6,1e-2))", "loss=softmax,weighted"]
@@ -278,3 +279,21 @@ def test_null_lists_and_quoted_text_can_be_swept():
 def test_one_seed_run_twice_says_nothing_of_noise():
     jobs = [(scored(f"{n}{copy}", n), {"loss": n}) for n in (60, 70) for copy in "ab"]
     assert "one run each" in ranked(jobs).notes[0]
+
+
+def test_the_leaderboard_says_when_a_score_includes_leaks():
+    jobs = [(scored(name, 90), {"loss": name}) for name in "ab"]
+    assert not any("leak" in note for note in ranked(jobs).notes)
+    val = {"accuracy": 95, "without_leaks": {"images": 9, "accuracy": 80}}
+    jobs[0][0].write_result(Result(status="finished", val=val))
+    assert any(note.startswith("In 1 setting") and "leak" in note for note in ranked(jobs).notes)
+
+
+def test_the_command_that_finishes_a_sweep_trusts_its_code(monkeypatch, capsys):
+    def interrupt(*_):
+        raise Interrupted(signal.SIGINT)
+
+    monkeypatch.setattr(Launcher, "launch", interrupt)
+    with pytest.raises(Interrupted):
+        sweep_here(*SMOKE, "loggers.csv._target_=pytorch_lightning.loggers.CSVLogger")
+    assert "Finish the sweep with: cnn-lab resume s --trust-code" in capsys.readouterr().out

@@ -53,7 +53,7 @@ class Contest:
 
 def write_comparison(path: Path, board: Leaderboard, sweeps: Sequence[Path] = ()) -> None:
     """`sweeps` are the folders of the sweeps that the runs belong to."""
-    members = [member for row in board.rows for member in row.members]
+    members = board.members
     folders = [member.run.path for member in members]
     names, contests = _short_names(folders), []
     groups = itertools.groupby(board.rows[:MOST_LISTED], lambda row: row.contest)

@@ -16,6 +16,7 @@ from cnn_lab.runs.sweep import SweepFolder
 from cnn_lab.settings import Settings
 from cnn_lab.system.console import stderr
 from cnn_lab.system.storage import write_csv
+from cnn_lab.system.text import counted
 
 REPEATS = ("seed", "data.fold")
 """Runs that differ only in these share a row."""
@@ -105,6 +106,10 @@ class Row:
         return [value for value in values if value is not None]
 
     @property
+    def leaks(self) -> bool:
+        return any("without_leaks" in scores for scores in self.validations.values())
+
+    @property
     def lost_a_run(self) -> bool:
         return any(member.status not in ("finished", "pruned") for member in self.members)
 
@@ -142,6 +147,10 @@ class Leaderboard:
     leads: dict[int, str]
     """By contest, whether its leader is really ahead."""
     caveats: list[str]
+
+    @property
+    def members(self) -> list[Member]:
+        return [member for row in self.rows for member in row.members]
 
     @property
     def notes(self) -> list[str]:
@@ -222,6 +231,11 @@ def rank(jobs: Sequence[tuple[Member, dict[str, Any]]], one_sweep: bool = True) 
         )
     if any(len(contest) > 1 for contest in contests.values()):
         notes.append("These scores also chose the best setting, so expect a little less of it.")
+    if leaking := sum(row.leaks for row in rows.values()):
+        notes.append(
+            f"In {counted(leaking, 'setting')}, the score includes images that leak from training, "
+            "which flatters it. `cnn-lab eval RUN` also gives it without them."
+        )
     unscored = [row for row in rows.values() if not row.scores]
     if any(row.status == "finished" for row in unscored):
         notes.append("Settings with no validation data are not ranked.")

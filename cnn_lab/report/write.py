@@ -29,7 +29,9 @@ def write_report(folders: Sequence[Path], page: Path | None, trust_code: bool) -
     elif run.path.is_dir() and not _is_run(run):
         _compare(folders, page := page or _not_the_users(run.report_file))
     elif not _write_run_page(run, page := page or run.report_file, trust_code):
-        again = command("cnn-lab", "report", run.path, "-o", "new.html")
+        again = command(
+            "cnn-lab", "report", run.path, *["--trust-code"] * trust_code, "-o", "new.html"
+        )
         console.print(f"Kept {shown(page)}, which shows more. For a new page: {again}")
         return
     console.print(f"Wrote {shown(page)}")

@@ -70,7 +70,7 @@ def save_folds(path: Path, folds: Folds) -> None:
 
 
 def read_folds(run: RunFolder) -> Folds:
-    stored = _read(run.folds_checkpoint, f"train again with: {run.command('repeat')}")
+    stored = _read(run, run.folds_checkpoint)
     stored["suspects"] = list(map(Suspect._make, stored["suspects"]))
     return Folds(**stored)
 
@@ -114,7 +114,7 @@ def _write(path: Path, checkpoint: dict[str, Any]) -> None:
         file.write(buffer.getbuffer())
 
 
-def _read(path: Path, remedy: str) -> dict[str, Any]:
+def _read(run: RunFolder, path: Path) -> dict[str, Any]:
     try:
         with path.open("rb") as file:
             if zipfile.ZipFile(file).testzip():  # torch writes checksums, but never reads them
@@ -125,21 +125,27 @@ def _read(path: Path, remedy: str) -> dict[str, Any]:
         if isinstance(error, MemoryError) or getattr(error, "errno", None) in _UNREACHABLE:
             raise
         problem = "is damaged, or holds more than weights" if path.exists() else "is missing"
-        message = f"{path} {problem}. Restore it from a backup, or {remedy}"
+        message = f"{path} {problem}. Restore it from a backup, or {_remedy(run, path)}"
         raise DamagedFile(message, path) from error
 
 
+def _remedy(run: RunFolder, damaged: Path) -> str:
+    if damaged == run.last_checkpoint:
+        if not run.best_checkpoint.exists():
+            return "delete it, and `resume` will start from step 0."
+        again = run.command("repeat", None, f"model.init_from={shown(run.path)}")
+        return f"start a new run from best.ckpt with: {again}"
+    if damaged == run.best_checkpoint and run.last_checkpoint.exists():
+        return "delete it to use the later weights in last.ckpt."
+    return f"train again with: {run.command('repeat')}"
+
+
 def read_last(run: RunFolder) -> dict[str, Any]:
-    if not run.best_checkpoint.exists():
-        return _read(run.last_checkpoint, "delete it, and `resume` will start from step 0.")
-    again = run.command("repeat", None, f"model.init_from={shown(run.path)}")
-    return _read(run.last_checkpoint, f"start a new run from best.ckpt with: {again}")
+    return _read(run, run.last_checkpoint)
 
 
 def read_best(run: RunFolder) -> dict[str, Any]:
-    if not run.last_checkpoint.exists():
-        return _read(run.best_checkpoint, f"train again with: {run.command('repeat')}")
-    return _read(run.best_checkpoint, "delete it to use the later weights in last.ckpt.")
+    return _read(run, run.best_checkpoint)
 
 
 def final_weights(run: RunFolder) -> dict[str, Tensor]:

@@ -13,6 +13,7 @@ from cnn_lab.runs.folder import LOCK, RunFolder
 from cnn_lab.runs.sweep import SweepFolder
 from cnn_lab.system.errors import UserError
 from cnn_lab.system.ranks import is_writer
+from cnn_lab.system.text import command
 
 
 @contextmanager
@@ -46,8 +47,9 @@ def refuse_used(folder: Path | None) -> None:
     if is_writer() and folder and folder.is_dir() and not _is_unused(folder):
         run = RunFolder(folder)
         resumable = run.config_file.is_file() or run.started or SweepFolder(folder).exists
-        resume = f", or continue what is there with: {run.command('resume')}" if resumable else "."
-        raise UserError(f"{folder} is not empty. Choose another folder{resume}")
+        resume = command("cnn-lab", "resume", run.path)
+        rest = f", or continue what is there with: {resume}" if resumable else "."
+        raise UserError(f"{folder} is not empty. Choose another folder{rest}")
 
 
 def _is_unused(folder: Path) -> bool:

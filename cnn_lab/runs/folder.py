@@ -5,6 +5,7 @@ import html
 import json
 import os
 import re
+from contextlib import suppress
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -65,8 +66,10 @@ class RunFolder:
     ) -> str:
         """A command on this folder, with what its `settings` need: a flag, or Python's data.
 
-        With `anywhere`, it does not depend on the working folder.
+        They default to the stored ones. With `anywhere`, it does not depend on the working folder.
         """
+        with suppress(UserError):
+            settings = settings or self.read_settings(trust_code=True)
         path = str(self.path) if anywhere else shown(self.path)
         trusting = bool(settings and imported_code(settings))
         if settings and settings.data.type == "arrays":
@@ -91,7 +94,7 @@ class RunFolder:
 
     def damaged(self, file: Path) -> DamagedFile:
         problem = "damaged" if file.exists() else "missing"
-        remedy = f"Repair it with: {self.command('resume')}"
+        remedy = f"Repair it with: {command('cnn-lab', 'resume', self.path)}"
         if self.best_checkpoint.exists() and not self.last_checkpoint.exists():
             remedy = "Restore it from a backup."
         return DamagedFile(f"{file} is {problem}. {remedy}", file)
@@ -240,9 +243,9 @@ class RunFolder:
         return None
 
 
-def migrated(values: Any) -> Any:
+def migrated(values: dict[str, Any]) -> dict[str, Any]:
     """Stored settings that name no range were written when each image was scaled by itself."""
-    data = values.get("data") if isinstance(values, dict) else None
+    data = values.get("data")
     if not isinstance(data, dict) or "range" in data:
         return values
     kept = {"side_files": "keep"} if data.get("type") == "folder" else {}

@@ -112,9 +112,10 @@ def run_job(sweep: SweepFolder, number: int, cores: int | None = None) -> None:
     except Exception as error:  # the other jobs go on
         console.print(f"{prefix}Failed: {error}", style="red")
     if launched() and sweep.is_waiting(number):
+        resume = RunFolder(sweep.path).command("resume", settings)
         raise UserError(
             f"The other processes are still in job {number}, so the sweep ends here. Launch "
-            f"`{RunFolder(sweep.path).command('resume')}` in the same way to try that job again, "
+            f"`{resume}` in the same way to try that job again, "
             f"or delete {shown(run.path)} first to go on without it."
         )
 

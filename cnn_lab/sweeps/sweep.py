@@ -7,12 +7,12 @@ from omegaconf import OmegaConf
 
 from cnn_lab.report.ranking import Leaderboard, shown_value, write_leaderboard
 from cnn_lab.runs import claims
-from cnn_lab.runs.folder import RunFolder
 from cnn_lab.runs.split import SplitRow
 from cnn_lab.runs.sweep import SweepFolder, SweepPlan
 from cnn_lab.settings.compose import Composer
 from cnn_lab.settings.hydra_adapter import Axis
 from cnn_lab.settings.overrides import Overrides, parse
+from cnn_lab.settings.validation import imported_code
 from cnn_lab.sweeps.grid import Planned, blaming, combinations, plan_jobs, words
 from cnn_lab.sweeps.launch import Launcher
 from cnn_lab.system.console import console, print_table
@@ -20,7 +20,7 @@ from cnn_lab.system.errors import UserError
 from cnn_lab.system.process import importing_torch
 from cnn_lab.system.ranks import is_writer, launched
 from cnn_lab.system.signals import Interrupted
-from cnn_lab.system.text import shown
+from cnn_lab.system.text import command, shown
 from cnn_lab.training.repair import repair, without_copy
 
 REQUEUES = 20  # of a Slurm job that reaches its time limit
@@ -162,7 +162,11 @@ def _print(board: Leaderboard) -> None:
 def _finish(
     sweep: SweepFolder, launcher: Launcher, trust_code: bool, launcher_words: Sequence[str] = ()
 ) -> bool:
-    resume = RunFolder(sweep.path).command("resume", None, *launcher_words)
+    def resume_command(board: Leaderboard) -> str:
+        has_code = any(imported_code(job.settings) for job in board.members if job.settings)
+        trust = ["--trust-code"] * (trust_code and (has_code or launcher.names_commands))
+        return command("cnn-lab", "resume", sweep.path, *trust, *launcher_words)
+
     try:
         if search := sweep.read_plan().search:
             from cnn_lab.sweeps.search import run_search
@@ -171,7 +175,7 @@ def _finish(
         else:
             launcher.launch(sweep, sweep.waiting())
     except Interrupted:
-        write_leaderboard(sweep)
+        resume = resume_command(write_leaderboard(sweep))
         queued = "" if launcher.is_local else " Submitted jobs go on."
         console.print(f"Interrupted.{queued} Finish the sweep with: {resume}", style="yellow")
         raise
@@ -188,8 +192,8 @@ def _finish(
     if board.rows and board.rows[0].rank:
         console.print(f"Train the best setting again with: {board.rows[0].repeat_command()}")
     console.print(f"Sweep folder: {shown(sweep.path)} (leaderboard.csv, report.html)")
-    statuses = [member.status for row in board.rows for member in row.members]
+    statuses = [member.status for member in board.members]
     if bad := sum(status not in ("finished", "pruned") for status in statuses):
-        again = f" Try what is left with: {resume}" if sweep.waiting() else ""
+        again = f" Try what is left with: {resume_command(board)}" if sweep.waiting() else ""
         console.print(f"{bad} of {len(statuses)} jobs did not finish.{again}", style="red")
     return not bad
