@@ -197,6 +197,15 @@ def test_a_first_convolution_learns_from_its_pools_winners(seed, monkeypatch):
     assert_same(*build(blocks, (rng.randint(9, 20), rng.randint(9, 20)), 4))
 
 
+def test_a_winner_is_found_past_the_integers_that_a_float_holds():
+    x, filters = torch.zeros(1, 2500, 2500, 3), torch.ones(1, 1, 1, 3, requires_grad=True)
+    x[0, -1, -1] = torch.tensor([1.0, 2.0, 3.0])
+    geometry = pooling.Geometry(1, (2500, 2500), 0, pooling.Window(2, 2, (0, 0), (1250, 1250)))
+    x[0, -1, -4] = x[0, -1, -1]
+    DirectConv.apply(x, filters, None, geometry).sum().backward()
+    assert filters.grad.flatten().tolist() == [2, 4, 6]
+
+
 @pytest.mark.parametrize("seed", range(SEEDS))
 def test_pooling_breaks_ties_and_passes_nan_as_torch_does(seed):
     rng = random.Random(seed)

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from photos import draw_photos
 from PIL import Image
 from running import SMOKE, cli, not_on_windows, start
 
@@ -119,6 +120,11 @@ def test_eval_says_when_other_data_holds_training_images(capsys):
     for number, row in enumerate(run.read_split()):
         shutil.copy(Path("photos", row.path), f"copies/a/copy{number}.png")
     assert command("eval run data.root=copies") == 0
+    assert "trained on 8 of these images" in capsys.readouterr().err
+    draw_photos("later", {"a": 5, "b": 5})
+    words = ["data=folder", "data.root=later", "model.init_from=run", "hydra.run.dir=next"]
+    assert command(" ".join(["repeat run", *words])) == 0
+    assert command("eval next data.root=copies") == 0
     assert "trained on 8 of these images" in capsys.readouterr().err
 
 

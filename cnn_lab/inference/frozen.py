@@ -69,7 +69,7 @@ class FrozenBlocks:
         images = torch.tensor(dataset.sample(PROBED), device=self.network.normalize.mean.device)
         exact = self.network(images, 0, self.count)
         error, spread = self(images) - exact, exact - exact.mean(0)
-        return bool(error.norm() > MAX_ROUNDING * spread.norm())
+        return not error.norm() <= MAX_ROUNDING * spread.norm()  # NaN too
 
     def table(
         self, dataset: Dataset, rows: np.ndarray, views: Sequence[View], training: bool = False

@@ -68,7 +68,7 @@ def _has_most(source: Files, stored: Settings, data: DataSettings, rows: list[Sp
 
 
 def count_trained_on(run: RunFolder, stored: Settings, other: Dataset) -> int:
-    """How many of `other`'s images are copies of the run's training images."""
+    """How many of `other`'s images are copies of those that the run's weights learnt from."""
     recorded = run.read_split() if run.split_file.exists() else None
     training = [row for row in recorded or [] if row.split == "train"]
     if training and training[0].digest is None:
@@ -76,7 +76,10 @@ def count_trained_on(run: RunFolder, stored: Settings, other: Dataset) -> int:
             training = load_dataset(
                 stored.data, stored.model.size, training, follow_changes=True
             ).split_rows()
-    seen = {row.digest for row in training}
+    if start := stored.model.init_from:
+        with suppress(UserError):  # that run may have gone
+            training += [row for row in RunFolder(start).read_split() or [] if row.split == "train"]
+    seen = {row.digest for row in training} - {None}
     return sum(row.digest in seen for row in other.split_rows())
 
 

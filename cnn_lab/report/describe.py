@@ -62,7 +62,7 @@ def answered_sentence(result: Result) -> str | None:
 def audit_lines(run: RunFolder, settings: Settings) -> Iterator[str]:
     if (outcome := run.result.cross_validation) and outcome.suspects:
         found = ", ".join(f"{count:,} {problem}" for problem, count in outcome.suspects.items())
-        yield f"Audit: {found}. Go through them on the page, or fill in audit.csv and then:"
+        yield f"Audit: {found}. Go through them in the report, or fill in audit.csv and then:"
         word = corrections_word(settings, shown(run.audit_file))
         yield f"  {run.command('repeat', settings, word)}"
 

@@ -62,7 +62,7 @@ def _shape_line(settings: Settings, dataset: Dataset) -> str:
         "crop": f"loses {1 - 1 / factor:.0%} to the crop",
     }
     line = f"Shape: {size.height} high, {size.width} wide. With data.resize={resize}, a usual image"
-    line += f" {loss[resize]}."
+    line += f" {loss[resize] if factor >= 1.005 else 'keeps its shape'}."
     better = _better_size(settings, dataset)
     if factor > FAR and _distortion(dataset, better) < FAR * 0.75:
         line += f" This suits them better: {command(f'model.image_size={better.typed}')}"

@@ -259,7 +259,7 @@ def _margin(first: Row, second: Row) -> str:
     if first.rank == second.rank:
         return "The leaders have the same score."
     counts = [len(first.scores), len(second.scores)]
-    lead = f"The leader's margin is {margin:.2f} points"
+    lead = f"The leader is ahead by {margin:.2f} points"
     if (freedom := sum(counts) - 2) == 0:
         if margin > (noise := math.hypot(first.margin or math.inf, second.margin or math.inf)):
             return f"{lead}: more than the scores' own margins explain (±{noise:.2f} at 95%)."

@@ -44,6 +44,7 @@ class Layer(Trainable):
     """Weights, then an optional batch norm, then the activation."""
 
     bias: bool = True
+    """Whether each output has a learnt offset."""
     batch_norm: bool = False
     """Normalise between the weights and the activation, in place of the bias."""
     activation: ActivationName = "relu"
@@ -53,8 +54,11 @@ class Layer(Trainable):
 class Conv(Layer):
     type: Literal["conv"] = "conv"
     channels: Width
+    """The number of filters."""
     kernel: Window = 3
+    """The side of a filter, in pixels."""
     stride: Window = 1
+    """The step between two places of a filter, in pixels."""
     padding: Padding = "same"
     groups: Count | Literal["depthwise"] = 1
     """`depthwise` is one group per input channel."""
@@ -69,6 +73,7 @@ class Dense(Layer):
 class Pool(BlockSettings):
     type: Literal["max_pool", "avg_pool"]
     kernel: Window = 2
+    """The side of a window, in pixels."""
     stride: Window | None = None
     """The kernel's size when null."""
     padding: Padding = "same"
@@ -86,8 +91,11 @@ class Lrn(BlockSettings):
     radius: Window = 4
     """Each value is divided by (bias + alpha × the squares within this many channels) ^ beta."""
     bias: Positive = 1.0
+    """See `radius`."""
     alpha: NonNegative = 0.001 / 9
+    """See `radius`."""
     beta: Positive = 0.75
+    """See `radius`."""
 
 
 class BatchNorm(Trainable):
@@ -102,6 +110,7 @@ class BatchNorm(Trainable):
 class GroupNorm(Trainable):
     type: Literal["group_norm"] = "group_norm"
     groups: Count = 8
+    """The channels are normalised in this many groups."""
     activation: ActivationName = "none"
 
 
@@ -119,6 +128,7 @@ class Dropout(BlockSettings):
 class Residual(BlockSettings):
     type: Literal["residual"] = "residual"
     blocks: list["AnyBlock"] = Field(min_length=1)
+    """The blocks inside."""
     activation: ActivationName = "none"
     """Applied after the sum."""
 
@@ -128,6 +138,7 @@ class Repeat(BlockSettings):
     times: Count
     """Each copy has its own weights."""
     blocks: list["AnyBlock"] = Field(min_length=1)
+    """The blocks inside."""
 
 
 class Pretrained(BlockSettings):

@@ -37,7 +37,7 @@ class DataSettings(Section):
     fold: Index = 0
     """The part that is held out, from 0."""
     group: Annotated[str, Field(min_length=1)] | None = None
-    """What stays on one side: a column, `folder`, a regular expression or `none`."""
+    """Which images stay in one split: a column, `folder`, a regular expression or `none`."""
     train_on_val: bool = False
     """Add your own validation split to the training images."""
     drop_leaks: bool = False

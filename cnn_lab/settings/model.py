@@ -28,6 +28,7 @@ class ModelSettings(Section):
     init_from: AbsolutePath | None = None
     """A run whose best weights to start from."""
     blocks: list[AnyBlock] = Field(min_length=1)
+    """The network, from its first block to its last."""
 
     @property
     def size(self) -> Size:

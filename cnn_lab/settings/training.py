@@ -39,7 +39,7 @@ class SigmoidLoss(LossSettings):
 class WeightedLoss(LossSettings):
     type: Literal["weighted"] = "weighted"
     pos_weight: Positive | list[Positive] | dict[str, Positive] | Literal["balanced"] = 3.0
-    """One number; one per class, in order or by name; or negatives over positives, per class."""
+    """How much a missed label costs: `3`, a list `[1,5]`, a mapping `{moon:5}`, or `balanced`."""
     picks_one_class = False
 
 
@@ -68,25 +68,30 @@ class OptimizerSettings(Section):
 class Adam(OptimizerSettings):
     type: Literal["adam"] = "adam"
     betas: tuple[Fraction, Fraction] = (0.9, 0.999)
+    """How slowly the averages of the gradient and of its square change."""
 
 
 class AdamW(OptimizerSettings):
     type: Literal["adamw"] = "adamw"
     weight_decay: NonNegative = 0.01
     betas: tuple[Fraction, Fraction] = (0.9, 0.999)
+    """How slowly the averages of the gradient and of its square change."""
 
 
 class Sgd(OptimizerSettings):
     type: Literal["sgd"] = "sgd"
     lr: Positive = 0.01
     momentum: Fraction = 0.9
+    """The share of the last update that carries over."""
     nesterov: bool = False
+    """Use Nesterov's momentum, which looks a step ahead."""
 
 
 class Muon(OptimizerSettings):
     type: Literal["muon"] = "muon"
     lr: Positive = 0.02
     momentum: Fraction = 0.9
+    """The share of the last update that carries over."""
     sgd_momentum: Fraction = 0.9
     """Biases, norms and the last block take plain Nesterov steps, with this momentum."""
     normalize: bool = False
@@ -153,7 +158,7 @@ class TrainerSettings(Section):
     patience: Count | None = None
     """Stop after this many epochs without a better validation score."""
     precision: Literal["auto", "fp32", "bf16"] = "auto"
-    """`auto` is bf16 where the hardware does it natively. Final scores are always fp32."""
+    """`auto` is bf16 where the hardware has it. Final scores are fp32, except in cached blocks."""
     threads: Annotated[Count, Field(le=1024)] | None = None
     """When null, all available cores, or `OMP_NUM_THREADS` if that is fewer."""
     accelerator: Literal["auto", "cpu", "cuda", "gpu", "mps"] = "auto"

@@ -118,7 +118,7 @@ class RunState:
         rows = np.concatenate([plan.dataset.splits["train"], plan.dataset.splits["val"]])
         bf16 = plan.environment.precision == "bf16"
         frozen = FrozenBlocks(network.to(own_device(plan.device)), plan.settings, count, bf16)
-        if self._result.exact_features or frozen.rounds_too_much(plan.dataset):
+        if self._result.exact_features or (self.steps and frozen.rounds_too_much(plan.dataset)):
             self._result.exact_features = True
             frozen = FrozenBlocks(network, plan.settings, count, bf16, exact=True)
         views = VIEWS["flip" if plan.settings.augment.flip else "none"]

@@ -27,7 +27,6 @@ from cnn_lab.fast.kernels.vectors import (
     LANES,
     THREAD,
     THREADS,
-    WORDS,
     Array,
     Cell,
     grid,
@@ -140,8 +139,8 @@ def _add_winners(canvas: Array, grad: Array, winners: Array, total: Array, g: Ge
     for y in loop(height):
         for x, c in grid(width, channels):
             down, across = winning_pixel(winners[y, x, c], y, x, g.window, g.out)
-            start = (down * canvas.strides[0] + across * canvas.strides[1]) * g.stride
-            starts[x, c], grads[x, c] = start.to(WORDS, "fptosi"), grad[y, x, c]
+            starts[x, c] = (down * canvas.strides[0] + across * canvas.strides[1]) * g.stride
+            grads[x, c] = grad[y, x, c]
         for c in loop(channels):
             sums = [Cell(total[c, dy, j]) for dy, j in taps]
             for x in loop(width):

@@ -86,7 +86,7 @@ def winning_pixel(winner: Value, y: Any, x: Any, window: Window, size: Pair) -> 
     places = []
     for axis, (at, tap) in enumerate([(y, down), (x, winner - down * window.kernel)]):
         first = words(at * window.stride - window.before[axis]).to(FLOATS, "sitofp")
-        places.append(at_most(at_least(first + tap, 0), size[axis] - 1))
+        places.append(at_most(at_least(first + tap, 0), size[axis] - 1).to(WORDS, "fptosi"))
     return places
 
 
