@@ -14,6 +14,7 @@ from running import (
     assert_same_weights,
     cli,
     logged_step,
+    not_on_windows,
     press_ctrl_c,
     start,
     wait_until,
@@ -100,6 +101,7 @@ def torchrun(*words):
     )
 
 
+@not_on_windows("it has no SIGTERM")
 def test_a_sweep_under_torchrun_is_stopped_and_resumed():
     words = [*WORDS, "trainer.devices=2", "trainer.max_epochs=4", "optimizer.lr=1e30,0.003,0.001"]
     sweep = SweepFolder("s")

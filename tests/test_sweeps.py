@@ -200,6 +200,8 @@ def test_different_data_is_not_ranked():
 def test_a_search_prunes_and_resumes_to_the_same_trials():
     alone, sweep = sweep_here(*SEARCH), SweepFolder("stopped")
     process = start("-m", *SEARCH, "hydra.sweep.dir=stopped")
+    with pytest.raises(subprocess.TimeoutExpired):  # begins to read, or Windows's small pipe fills
+        process.communicate(timeout=0)
     wait_until(lambda: logged_step(sweep.job(4)), process)
     press_ctrl_c(process)
     assert "cnn-lab resume stopped" in process.communicate()[0]

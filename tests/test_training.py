@@ -10,7 +10,7 @@ import pytest
 import pytorch_lightning as pl
 import torch
 import yaml
-from running import SMOKE, assert_same_weights, cli, events, tagged_steps, weights
+from running import SMOKE, assert_same_weights, cli, events, pasted, tagged_steps, weights
 
 import cnn_lab
 from cnn_lab.runs.folder import RunFolder
@@ -39,7 +39,8 @@ def test_a_run_leaves_its_folder_and_a_quiet_console(smoke):
     assert run.report_file.is_file()
     assert printed.stderr == ""
     assert printed.stdout.count("Epoch ") == 3
-    assert printed.stdout.splitlines()[-1].startswith("TensorBoard: tensorboard --logdir '")
+    advice = pasted(printed.stdout.splitlines()[-1])
+    assert advice == ["TensorBoard:", "tensorboard", "--logdir", str(run.tensorboard)]
 
 
 def test_every_summary_is_written_at_the_start_and_the_end(smoke):

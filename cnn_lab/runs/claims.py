@@ -4,7 +4,7 @@ import itertools
 import shutil
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 import filelock
@@ -31,7 +31,7 @@ def claim(wanted: Path | None) -> Iterator[Path]:
         raise UserError(
             f"Cannot make {error.filename}: {error.strerror}. Choose a folder with hydra.run.dir=."
         ) from error
-    with locked(folder):
+    with ExitStack() as afterwards, locked(folder):
         refuse_used(folder)  # another process may have been quicker
         for left in [entry for entry in folder.iterdir() if entry.name != LOCK]:
             shutil.rmtree(left) if left.is_dir() else left.unlink()
@@ -40,7 +40,13 @@ def claim(wanted: Path | None) -> Iterator[Path]:
         except UserError:
             if is_new and _is_unused(folder):
                 shutil.rmtree(folder, ignore_errors=True)
+                afterwards.callback(_remove_if_empty, folder)  # Windows keeps it while it is locked
             raise
+
+
+def _remove_if_empty(folder: Path) -> None:
+    with suppress(OSError):
+        folder.rmdir()
 
 
 def refuse_used(folder: Path | None) -> None:

@@ -26,6 +26,8 @@ def _matches(word: str) -> list[str]:
 def prepare_streams() -> None:
     """Let any name be printed. Windows would write a file or a pipe in a small, local code page."""
     encoding = "utf-8" if os.name == "nt" and not os.environ.get("PYTHONIOENCODING") else None
+    if encoding:  # a sweep's workers write to the same streams
+        os.environ["PYTHONIOENCODING"] = f"{encoding}:backslashreplace"
     for stream in (sys.stdout, sys.stderr):
         stream.reconfigure(encoding=encoding, errors="backslashreplace")  # type: ignore[union-attr]
 

@@ -34,7 +34,7 @@ def fit_thresholds(logits: np.ndarray, labels: np.ndarray) -> np.ndarray:
     thresholds = np.zeros(logits.shape[1], np.float32)
     for index in np.flatnonzero(labels.sum(0) >= LEAST_IMAGES):
         every, own = np.sort(logits[:, index]), np.sort(logits[labels[:, index] > 0, index])
-        tried = np.append((every[:-1] + every[1:]) / 2, 0)
+        tried = np.append((every[:-1] + every[1:]) / 2, np.zeros(1))
         given, found = (len(each) - np.searchsorted(each, tried, "right") for each in (every, own))
         f1 = found / (given + len(own))
         best = tried[f1 == f1.max()]

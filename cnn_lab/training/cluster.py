@@ -89,6 +89,7 @@ def processes(trainer: TrainerSettings, run: RunFolder | None) -> Iterator[None]
             env=os.environ | {"RANK": str(rank), "LOCAL_RANK": str(rank), **modules},
             stdout=subprocess.PIPE,
             start_new_session=True,  # Ctrl-C reaches them through this process, at a safe step
+            creationflags=getattr(subprocess, "CREATE_NEW_PROCESS_GROUP", 0),  # the same on Windows
         )
         for rank in range(1, trainer.devices)
     ]

@@ -6,10 +6,11 @@ import sys
 
 from cnn_lab.runs.folder import RunFolder
 from cnn_lab.system import process
-from cnn_lab.system.signals import Interrupted
+from cnn_lab.system.signals import Interrupted, raise_on_signals
 
 
 def main(run: RunFolder) -> None:
+    raise_on_signals()
     process.allow_tuning()
     if hasattr(signal, "SIGUSR2"):  # Slurm's warning: the first process tells this one when to stop
         signal.signal(signal.SIGUSR2, signal.SIG_IGN)
@@ -23,11 +24,11 @@ def main(run: RunFolder) -> None:
     state = RunState(plan, run)
     print(f"\n{READY.decode()}", flush=True)
     os.dup2(sys.stderr.fileno(), sys.stdout.fileno())  # nobody reads the pipe from here on
-    try:
-        train(plan, state, run)
-    except Interrupted as interrupted:
-        sys.exit(interrupted.exit_status)
+    train(plan, state, run)
 
 
 if __name__ == "__main__":
-    main(RunFolder(sys.argv[1]))
+    try:
+        main(RunFolder(sys.argv[1]))
+    except Interrupted as interrupted:
+        sys.exit(interrupted.exit_status)
