@@ -6,7 +6,7 @@ import io
 from pathlib import Path
 from typing import Literal, NamedTuple
 
-from cnn_lab.system.storage import from_cell, write_csv
+from cnn_lab.system.storage import csv_text, from_cell, write_text
 
 SplitName = Literal["train", "val", "test"]
 SCORED: tuple[SplitName, ...] = ("val", "test")
@@ -51,11 +51,16 @@ def parse_split(content: bytes) -> list[SplitRow]:
 
 
 def write_split(path: Path, rows: list[SplitRow]) -> None:
+    write_text(path, _text(tuple(rows)))
+
+
+@functools.lru_cache(maxsize=1)  # the jobs of a sweep usually share their split
+def _text(rows: tuple[SplitRow, ...]) -> str:
     lines: list[list[object]] = [["path", "label", "split", "digest", "group", "fold"]]
     for row in rows:
         digest = row.digest and digest_text(row.digest)
         lines.append([row.path, join_labels(row.labels), row.split, digest, row.group, row.fold])
-    write_csv(path, lines)
+    return csv_text(lines)
 
 
 @functools.lru_cache(maxsize=10_000)

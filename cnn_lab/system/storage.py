@@ -75,9 +75,13 @@ def write_text(path: Path, text: str) -> None:
 
 
 def write_csv(path: Path, rows: Iterable[Iterable[Any]]) -> None:
+    write_text(path, csv_text(rows))
+
+
+def csv_text(rows: Iterable[Iterable[Any]]) -> str:
     text = io.StringIO()
     csv.writer(text).writerows([to_cell(c) if isinstance(c, str) else c for c in r] for r in rows)
-    write_text(path, text.getvalue())
+    return text.getvalue()
 
 
 def to_cell(text: str) -> str:
