@@ -19,7 +19,7 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from PIL import Image, ImageOps
+from PIL import Image
 from torch import nn
 from torch.utils.data import DataLoader, Dataset
 
@@ -36,7 +36,7 @@ class Photos(Dataset):
 
     def __getitem__(self, index):
         image = Image.open(self.files[index]).convert("RGB")
-        return np.array(ImageOps.fit(image, (SIDE, SIDE), Image.Resampling.BILINEAR))
+        return np.array(image.resize((SIDE, SIDE), Image.Resampling.BILINEAR))
 
 
 class Photo128(nn.Module):
