@@ -124,8 +124,10 @@ def test_eval_says_when_other_data_holds_training_images(capsys):
     draw_photos("later", {"a": 5, "b": 5})
     words = ["data=folder", "data.root=later", "model.init_from=run", "hydra.run.dir=next"]
     assert command(" ".join(["repeat run", *words])) == 0
-    assert command("eval next data.root=copies") == 0
-    assert "trained on 8 of these images" in capsys.readouterr().err
+    assert command("repeat next model.init_from=next hydra.run.dir=last") == 0
+    for name in ("next", "last"):
+        assert command(f"eval {name} data.root=copies") == 0
+        assert "trained on 8 of these images" in capsys.readouterr().err
 
 
 def test_forced_colour_puts_no_progress_bar_into_json():

@@ -1,6 +1,6 @@
 """Which images an earlier run trained on, for `data.split_from` and `model.init_from`."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -9,6 +9,7 @@ from cnn_lab.data.dataset import Dataset
 from cnn_lab.data.lots import dealt
 from cnn_lab.runs.folder import RunFolder
 from cnn_lab.runs.split import SplitRow
+from cnn_lab.settings import Settings
 from cnn_lab.settings.data import DataSettings
 
 
@@ -20,10 +21,8 @@ def earlier_sides(
     Runs that they started from count too. Of a cross-validated run, the first fold validated.
     """
     trained, validated = np.zeros((2, len(dataset.pixels)), bool)
-    waiting, seen = list(runs), set(runs)
-    while waiting:
-        run = RunFolder(waiting.pop())
-        settings, recorded = run.read_settings(trust_code=True), run.read_split()
+    for run, settings in lineage(runs):
+        recorded = run.read_split()
         if recorded and dataset.paths:
             sides = _sides_by_name(run, recorded)
             rows = dataset.rows
@@ -39,11 +38,19 @@ def earlier_sides(
             rows = dataset.splits["train"]
             held = _held_by(run, settings.data, dataset, rows)
             trained[rows[~held]], validated[rows[held]] = True, True
+    return trained, validated
+
+
+def lineage(runs: Sequence[Path]) -> Iterator[tuple[RunFolder, Settings]]:
+    """The runs, and those that their weights came from, as far as those still exist."""
+    waiting, seen = list(runs), set(runs)
+    while waiting:
+        run = RunFolder(waiting.pop())
+        yield run, (settings := run.read_settings(trust_code=True))
         before = settings.model.init_from
         if before and before not in seen and RunFolder(before).started:
             waiting.append(before)
             seen.add(before)
-    return trained, validated
 
 
 def _sides_by_name(run: RunFolder, recorded: list[SplitRow]) -> dict[object, str]:

@@ -7,6 +7,7 @@ import numpy as np
 
 from cnn_lab.data.cache import cached_files
 from cnn_lab.data.dataset import Dataset
+from cnn_lab.data.earlier import lineage
 from cnn_lab.data.images import Decoding
 from cnn_lab.data.listing import Files, class_key
 from cnn_lab.data.prepare import load_stored
@@ -78,7 +79,8 @@ def count_trained_on(run: RunFolder, stored: Settings, other: Dataset) -> int:
             ).split_rows()
     if start := stored.model.init_from:
         with suppress(UserError):  # that run may have gone
-            training += [row for row in RunFolder(start).read_split() or [] if row.split == "train"]
+            for earlier, _ in lineage([start]):
+                training += [row for row in earlier.read_split() or [] if row.split == "train"]
     seen = {row.digest for row in training} - {None}
     return sum(row.digest in seen for row in other.split_rows())
 
