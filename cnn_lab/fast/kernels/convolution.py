@@ -46,7 +46,8 @@ def choose(x: torch.Size, channels: int, g: Geometry, dtype: torch.dtype, thread
         return products * mix + transforms * tiling.period**2 * TRANSFORM_CYCLES
 
     tiling = min(fourier.tilings(g), key=by_fourier, default=None)
-    directly = batch * math.prod(g.out) * size**2 * mix * (0.6 if skips_losers(depth, g) else 1)
+    share = 0.6 if skips_losers(depth, g) else 1  # its backward pass is then much the cheaper
+    directly = batch * math.prod(g.out) * size**2 * mix * share
     if tiling and by_fourier(tiling) < directly:
         return functools.partial(fourier.FourierConv.apply, tiling)
     busy = batch >= max(MIN_DIRECT_BATCH, 0.75 * turns)

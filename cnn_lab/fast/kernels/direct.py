@@ -119,7 +119,7 @@ def _add_filter_gradient(canvas: Array, grad: Array, total: Array, stride: int) 
 
 
 def skips_losers(depth: int, g: Geometry) -> bool:
-    """Whether `_add_winners` suits. With wider vectors, multiplying the zeros is as quick."""
+    """Whether `_add_winners` suits. With wider vectors, it is estimated to save nothing."""
     pooled = g.window is not None and g.window.stride > 1
     return (
         pooled and not AVX512 and depth <= 3 and g.size * math.ceil(g.size * depth / LANES) <= TILE
