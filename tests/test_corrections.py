@@ -81,3 +81,15 @@ def test_the_printed_command_keeps_the_earlier_round(corrected, capsys):
     cli(*pasted(line)[1:], "hydra.run.dir=second")
     labels = {row.path: row.labels for row in RunFolder("second").read_split()}
     assert labels["7/0-0.png"] == ("red",) and "red/0-0.png" not in labels
+
+
+@pytest.mark.parametrize(
+    ("text", "names"),
+    [
+        ("[a.csv, my b.csv ]", ["a.csv", "my b.csv"]),
+        ("""["Smith, J.csv", 'b,c.csv',it's.csv]""", ["Smith, J.csv", "b,c.csv", "it's.csv"]),
+    ],
+)
+def test_a_list_of_tables_is_read_as_typed(text, names):
+    tables = cnn_lab.configure(f"data.corrections={text}").data.correction_tables
+    assert [table.name for table in tables] == names

@@ -143,16 +143,42 @@ def test_groups_can_be_turned_off_and_a_wrong_one_is_refused(patients):
             sides("data=csv", "data.table=plain.csv", f"data.group={word}")
 
 
-def test_drop_leaks_drops_a_copy_that_lies_in_another_group():
+@pytest.mark.parametrize("fold", range(3))
+def test_a_near_copy_in_another_of_a_few_groups_is_left_out(fold):
+    rng = np.random.default_rng(0)
+    for site in ("north", "south", "west"):
+        for name in "ab":
+            Path("photos", name, site).mkdir(parents=True)
+            for number in range(20):
+                scene(rng, side=64).save(f"photos/{name}/{site}/{number}.png")
+    pair = {"a/north/0.png", "a/south/copy.jpg"}
+    altered(Image.open("photos/a/north/0.png"), rng).save("photos/a/south/copy.jpg")
+    split, dataset = sides(*PHOTOS, "data.group=folder", "data.folds=3", f"data.fold={fold}")
+    assert len(split) == 120 and len(pair & split.keys()) == 1
+    assert patients_on_both_sides(split) == 0
+    assert [file.path for file in dataset.skipped] == list(pair - split.keys())
+
+
+@pytest.mark.parametrize(
+    ("copy", "words", "training"),
+    [("train/a/north", [], 6), ("val/a/west", ["data.folds=2"], 6)],
+    ids=["kept split", "pooled split"],
+)
+def test_a_copy_across_groups_is_never_both_trained_on_and_scored(copy, words, training):
     rng = np.random.default_rng(0)
     for folder in ("train/a/north", "train/b/north", "val/a/south", "val/b/south"):
         Path("photos", folder).mkdir(parents=True)
         for number in range(3):
             scene(rng).save(f"photos/{folder}/{number}.png")
-    shutil.copy("photos/val/a/south/0.png", "photos/train/a/north/copy.png")
-    split, dataset = sides(*PHOTOS, "data.group=folder", "data.drop_leaks=true")
-    assert "train/a/north/copy.png" not in split and dataset.counts["train"] == 6
-    assert not dataset.leaked("val").any()
+    Path("photos", copy).mkdir(exist_ok=True)
+    for number in range(3):
+        shutil.copy(f"photos/val/a/south/{number}.png", f"photos/{copy}/copy{number}.png")
+    run = cnn_lab.train(*PHOTOS, "data.group=folder", *words)
+    assert len(run.result.skipped) == 3 and run.result.counts["train"] == training
+    assert "without_leaks" not in run.result.val
+    scored = cli("eval", run.path, "--json")
+    assert json.loads(scored.stdout)["counts"] == run.result.counts
+    assert "changed" not in scored.stderr
 
 
 @pytest.mark.parametrize("key", ["model.init_from", "data.split_from"])
@@ -179,6 +205,8 @@ def test_data_that_is_not_files_follows_an_earlier_run_too():
     )
     scored = [{row["path"] for row in table(run.predictions_file)} for run in (first, second)]
     assert scored[0] == scored[1]
+    third = cnn_lab.train("data.root=cifar", *QUICK, f"model.init_from={first.path}")
+    assert "not ranked" not in cli("report", first.path, third.path).stdout
     shutil.rmtree(first.path)
     assert json.loads(cli("eval", second.path, "--json").stdout)["val"] == second.result.val
 

@@ -21,6 +21,7 @@ from running import (
 )
 
 import cnn_lab
+from cnn_lab.report import describe
 from cnn_lab.report.ranking import Member, rank
 from cnn_lab.runs.folder import RunFolder
 from cnn_lab.runs.result import Result
@@ -283,12 +284,38 @@ def test_one_seed_run_twice_says_nothing_of_noise():
     assert "one run each" in ranked(jobs).notes[0]
 
 
-def test_the_leaderboard_says_when_a_score_includes_leaks():
+def test_images_that_leak_win_no_rank():
     jobs = [(scored(name, 90), {"loss": name}) for name in "ab"]
     assert not any("leak" in note for note in ranked(jobs).notes)
-    val = {"accuracy": 95, "without_leaks": {"images": 9, "accuracy": 80}}
-    jobs[0][0].write_result(Result(status="finished", val=val))
-    assert any(note.startswith("In 1 setting") and "leak" in note for note in ranked(jobs).notes)
+    for (run, _), (score, rest) in zip(jobs, [(95, 80), (90, 85)], strict=True):
+        val = {"accuracy": score, "without_leaks": {"images": 9, "accuracy": rest}}
+        run.write_result(Result(status="finished", val=val))
+    board = ranked(jobs)
+    assert [(row.swept["loss"], row.mean) for row in board.rows] == [("b", 85), ("a", 80)]
+    assert "which leaves 9 images" in board.notes[-1]
+    jobs[0][0].write_result(Result(status="finished", val=val | {"without_leaks": {"images": 0}}))
+    assert "In 1 setting, every scored image leaks" in ranked(jobs).notes[-1]
+
+
+@pytest.mark.parametrize("search", [[], ["search.trials=5"]], ids=["grid", "search"])
+def test_jobs_that_start_from_different_runs_keep_their_own_splits(search):
+    words = [*SMOKE, "trainer.max_steps=1"]
+    for seed, name in enumerate("ab"):
+        cnn_lab.train(*words, f"data.split_seed={seed}", f"hydra.run.dir={name}")
+    sweep = sweep_here(*words, "model.init_from=a,b", *search)
+    for run, swept in sweep.jobs():
+        start = RunFolder(swept["model.init_from"])
+        trained = {row.path for row in start.read_split() if row.split == "train"}
+        assert not trained & {row.path for row in run.read_split() if row.split == "val"}
+    assert [row["rank"] for row in leaderboard(sweep)] == ["", ""]
+
+
+def test_an_error_in_the_last_lines_leaves_the_job_finished(monkeypatch):
+    def full_disk(result):
+        raise OSError("No space left on device")
+
+    monkeypatch.setattr(describe, "outcome_lines", full_disk)
+    assert sweep_here(*SMOKE, "trainer.max_steps=1").job(0).result.status == "finished"
 
 
 def test_the_command_that_finishes_a_sweep_trusts_its_code(monkeypatch, capsys):

@@ -181,6 +181,12 @@ def test_eval_matches_classes_by_name(cli, run, others):
         cli("eval", run, "data.root=one")
 
 
+def test_eval_of_a_multi_label_run_scores_images_without_a_label(cli, nested_run, others):
+    Path("new.csv").write_text("path,label\n青/0.png,star\n青/1.png,\n青/2.png,moon\n", "utf-8")
+    found = scores(cli, nested_run, "data.table=new.csv", f"data.root={others}")
+    assert found["counts"]["test"] == 3
+
+
 def test_eval_can_change_the_views(cli, nested_run):
     plain = scores(cli, nested_run, "trainer.tta=none")
     assert plain["counts"] == nested_run.result.counts

@@ -36,6 +36,8 @@ class Dataset:
     """For files, a number that each row shares with the copies of its image."""
     groups: list[str] | None = None
     """For files, each row's group: one that the user named, or an image and its near copies."""
+    copy_sets: np.ndarray | None = None
+    """Where the user named groups, a number that each row shares with its near copies."""
     skipped: list[Skipped] = field(default_factory=list)
     origin: str = "The data"
     """The setting that names the data, as messages show it."""

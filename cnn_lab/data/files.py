@@ -44,6 +44,11 @@ def load_listed(
     )
     grouped = [(f._replace(group=name), e) for (f, e), name in zip(readable, names, strict=True)]
     dataset = _assemble(source, pixels, grouped, None)
+    if any(file.group for file, _ in readable):
+        sets = groups.joined([digest_text(e.digest) for _, e in readable], near, similarities)
+        numbers = np.zeros(len(pixels), int)
+        numbers[[entry.row for _, entry in readable]] = np.unique(sets, return_inverse=True)[1]
+        dataset = replace(dataset, copy_sets=numbers)
     found = [
         *notes.on_lost_classes(listing.files, dataset.classes),
         *notes.on_spellings(readable, dataset.classes),
@@ -84,7 +89,8 @@ def load_recorded(
     decoding: Decoding,
     recorded: list[SplitRow],
     task: Task | None,
-    follow_changes: bool = False,
+    follow_changes: bool,
+    left_out: Collection[str],
 ) -> Dataset:
     """The files of a run's `split.csv`, in its order. Data that has changed is refused.
 
@@ -99,6 +105,7 @@ def load_recorded(
             raise
         listed = recorded
         found.append(f"The labels are those of split.csv, since the data cannot be listed: {error}")
+    listed = [file for file in listed if file.path not in left_out]
     pixels, _, readable, _ = _decode(source, wanted, decoding)
     current, changes = compare(wanted, listed, {file.path: e.digest for file, e in readable})
     if follow_changes and (changes or len(listed) > len(recorded)):

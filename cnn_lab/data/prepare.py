@@ -98,7 +98,9 @@ def load_stored(
 ) -> Dataset:
     """The `recorded` files of a run, or its data that is not files, split as it was."""
     result = run.result
-    dataset = load_dataset(data, size, recorded, result.task, follow_changes=follow_changes)
+    dataset = load_dataset(
+        data, size, recorded, result.task, follow_changes=follow_changes, left_out=result.left_out
+    )
     if dataset.paths is None:
         dataset = replace(dataset, task=result.task)
         if result.fingerprint not in (None, dataset.fingerprint):

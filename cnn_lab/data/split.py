@@ -10,10 +10,11 @@ from cnn_lab.data import corrections, notes
 from cnn_lab.data.dataset import Dataset
 from cnn_lab.data.earlier import earlier_sides
 from cnn_lab.data.lots import dealt, drawn, require_groups
+from cnn_lab.runs.result import DROPPED_LEAK, STRAY_COPY, Skipped
 from cnn_lab.runs.split import SCORED
 from cnn_lab.settings.data import DataSettings
 from cnn_lab.system.errors import UserError
-from cnn_lab.system.text import counted, shown, some
+from cnn_lab.system.text import shown, some
 
 
 def for_training(dataset: Dataset, data: DataSettings, earlier: Sequence[Path] = ()) -> Dataset:
@@ -28,6 +29,7 @@ def for_training(dataset: Dataset, data: DataSettings, earlier: Sequence[Path] =
         )
     if not dataset.counts["train"]:
         raise UserError(f"{dataset.origin} has no labelled images in a train split.")
+    dataset = _without_stray_copies(dataset, data)
     found, own_split = [], dataset.counts["val"] > 0 and not data.train_on_val
     for split in ("test",) if data.folds or not own_split else SCORED:
         if (seen := was_trained[dataset.splits[split]]).any():
@@ -52,7 +54,8 @@ def for_training(dataset: Dataset, data: DataSettings, earlier: Sequence[Path] =
         )
     dataset = with_validation(dataset, rows, held, data)
     if data.drop_leaks:
-        dataset = _without_leaks(dataset)
+        leaking = dataset.splits["train"][dataset.shares_scored_group()]
+        dataset = _without(dataset, leaking, DROPPED_LEAK)
     if dataset.out_of_fold and trained.any():
         raise UserError(
             f"{shown(earlier[-1])} trained on these images, so cross-validation would flatter it. "
@@ -89,13 +92,27 @@ def _draw(
     return held & ~np.isin(groups, groups[trained])
 
 
-def _without_leaks(dataset: Dataset) -> Dataset:
-    rows = dataset.splits["train"]
-    kept = rows[~dataset.shares_scored_group()]
-    if not len(kept):
-        raise UserError("data.drop_leaks leaves no training image. Cut anew with data.folds=5.")
-    note = f"data.drop_leaks left out {counted(len(rows) - len(kept), 'training image')}."
-    return replace(dataset, splits=dataset.splits | {"train": kept}, notes=[*dataset.notes, note])
+def _without_stray_copies(dataset: Dataset, data: DataSettings) -> Dataset:
+    """A few large groups cannot be joined over a copy, so only one of them keeps the picture."""
+    if dataset.copy_sets is None:
+        return dataset
+    test, val, train = (dataset.splits[split] for split in ("test", "val", "train"))
+    rows = np.concatenate([test, val, train])
+    _, first, sets = np.unique(dataset.copy_sets[rows], return_index=True, return_inverse=True)
+    groups = np.array(dataset.group_names(rows))
+    stray = rows[groups != groups[first][sets]]
+    fixed = test if data.folds or data.train_on_val else np.concatenate([test, val])
+    return _without(dataset, np.setdiff1d(stray, fixed), STRAY_COPY)
+
+
+def _without(dataset: Dataset, rows: np.ndarray, reason: str) -> Dataset:
+    splits = {split: own[~np.isin(own, rows)] for split, own in dataset.splits.items()}
+    if not len(splits["train"]):
+        raise UserError(
+            f"No training image is left, since for each, {reason}. Cut anew with data.folds=5."
+        )
+    skipped = [Skipped(path=dataset.path(row), reason=reason) for row in rows.tolist()]
+    return replace(dataset, splits=splits, skipped=[*dataset.skipped, *skipped])
 
 
 def with_validation(
@@ -107,3 +124,13 @@ def with_validation(
 
 def is_out_of_fold(dataset: Dataset, data: DataSettings) -> bool:
     return bool(data.cross_validation and not len(dataset.splits["val"]))
+
+
+def unusual_validation(dataset: Dataset, data: DataSettings) -> list[int] | None:
+    """For data that is not files, the validation rows, unless the settings alone give them."""
+    if dataset.paths:
+        return None
+    held = dataset.splits["val"]
+    rows = np.sort(np.concatenate([dataset.splits["train"], held]))
+    usual = rows[dealt(dataset.task.strata(dataset.labels[rows]), rows, data)]
+    return None if np.array_equal(held, usual) and not data.corrections else held.tolist()

@@ -77,8 +77,11 @@ def open_with_data(
         stderr.print("The run's own data, split as in training.")
     else:
         # The run's own corrections and groups are for its own images.
-        own = {key: None for key in ("corrections", "group") if f"data.{key}" not in overrides}
-        data = settings.data.model_copy(update=own)
+        implied: Overrides = {"corrections": None, "group": None}
+        if settings.data.type == "csv" and model.task.multi_label:
+            implied["multi_label"] = True  # so a blank cell means that no label applies
+        changes = {key: value for key, value in implied.items() if f"data.{key}" not in overrides}
+        data = settings.data.model_copy(update=changes)
         dataset = load_for_scoring(data, model.size, model.task)
         counts = dataset.counts
         stderr.print("Other data than the run's own, scored whole.")

@@ -48,7 +48,8 @@ class Member:
     def images(self, scored: bool = False) -> int:
         """Equal for runs on the same images and labels; with `scored`, on the same validation."""
         rows = (r for r in self.split if not scored or r.split == "val" or r.fold is not None)
-        return hash(frozenset((row.digest or row.path, row.labels) for row in rows))
+        held_out = self.result.held_out if scored and self.result else None
+        return hash(frozenset(held_out or ((row.digest or row.path, row.labels) for row in rows)))
 
     @property
     def status(self) -> str:
@@ -71,10 +72,10 @@ class Row:
     def validations(self) -> dict[tuple[int, int], Scores]:
         """Of the finished runs, by seed and fold. One seed run twice is no new evidence."""
         return {
-            (member.settings.seed, member.settings.data.fold): result.val
+            (member.settings.seed, member.settings.data.fold): scores
             for member in self.members
             if member.settings and (result := member.result) and result.status == "finished"
-            if result.val
+            if (scores := result.val_to_rank)
         }
 
     @property
@@ -106,8 +107,10 @@ class Row:
         return [value for value in values if value is not None]
 
     @property
-    def leaks(self) -> bool:
-        return any("without_leaks" in scores for scores in self.validations.values())
+    def unleaked(self) -> frozenset[int]:
+        """For each run with images that leak, how many others it was scored on."""
+        found = (scores.get("without_leaks") for scores in self.validations.values())
+        return frozenset(rest["images"] for rest in found if rest)
 
     @property
     def lost_a_run(self) -> bool:
@@ -211,10 +214,12 @@ def rank(jobs: Sequence[tuple[Member, dict[str, Any]]], one_sweep: bool = True) 
         rows.setdefault(key, Row(setting, [])).members.append(member)
 
     contests: dict[object, list[Row]] = defaultdict(list)
+    # Within a sweep, only the run that a job starts from can give the same data another split.
+    same_split = one_sweep and len({m.settings.earlier_runs for m, _ in jobs if m.settings}) < 2
     for row in rows.values():
         if row.scores and (settings := row.members[0].settings):
-            images = None if one_sweep else frozenset(m.images(scored=True) for m in row.members)
-            contests[settings.data.selection, row.metric, images].append(row)
+            images = None if same_split else frozenset(m.images(scored=True) for m in row.members)
+            contests[settings.data.selection, row.metric, images, row.unleaked].append(row)
     notes, leads = [], {}
     for number, contest in enumerate(contests.values()):
         contest.sort(key=_order)
@@ -231,10 +236,15 @@ def rank(jobs: Sequence[tuple[Member, dict[str, Any]]], one_sweep: bool = True) 
         )
     if any(len(contest) > 1 for contest in contests.values()):
         notes.append("These scores also chose the best setting, so expect a little less of it.")
-    if leaking := sum(row.leaks for row in rows.values()):
+    if left := [images for row in rows.values() for images in row.unleaked if images]:
         notes.append(
-            f"In {counted(leaking, 'setting')}, the score includes images that leak from training, "
-            "which flatters it. `cnn-lab eval RUN` also gives it without them."
+            "Images that leak from training are left out of the scores, which leaves "
+            f"{'' if len(set(left)) == 1 else 'as few as '}{counted(min(left), 'image')}."
+        )
+    if flattered := sum(0 in row.unleaked for row in rows.values()):
+        notes.append(
+            f"In {counted(flattered, 'setting')}, every scored image leaks from training, "
+            "which flatters the score."
         )
     unscored = [row for row in rows.values() if not row.scores]
     if any(row.status == "finished" for row in unscored):

@@ -18,6 +18,8 @@ Scores = dict[str, Any]
 
 Final scores add `margin`, `baseline`, `classes`, `chose_epoch` and maybe `without_leaks`.
 """
+STRAY_COPY = "another group has a copy"
+DROPPED_LEAK = "its group or a copy is scored (data.drop_leaks)"
 
 
 class Skipped(BaseModel):
@@ -140,6 +142,16 @@ class Result(BaseModel):
     @property
     def out_of_fold(self) -> bool:
         return self.cross_validation is not None and self.cross_validation.out_of_fold
+
+    @property
+    def left_out(self) -> frozenset[str]:
+        """The images that were skipped to keep the score honest, and not for a fault of theirs."""
+        return frozenset(s.path for s in self.skipped if s.reason in (STRAY_COPY, DROPPED_LEAK))
+
+    @property
+    def val_to_rank(self) -> Scores | None:
+        """Without images that leak, which would reward the run that memorises best."""
+        return self.val and self.val | self.val.get("without_leaks", {})
 
     @property
     def task(self) -> "Task":

@@ -43,7 +43,7 @@ def parse(words: Sequence[str], sweep: bool = False) -> Overrides:
             )
         key = key.lstrip("+")
         if key == "data.corrections" and re.fullmatch(r"\[.*\]", text):
-            value: Any = [_parse_path(part.strip(), sweep=False) for part in text[1:-1].split(",")]
+            value: Any = _parse_paths(text)
         elif key in PATH_KEYS + FOLDER_KEYS or re.fullmatch(r"model\.blocks\.[^.]+\.weights", key):
             value = _parse_path(text, sweep and key not in FOLDER_KEYS)
         elif key == "data.group" and not re.fullmatch(r"[\w,]*", text):
@@ -72,6 +72,12 @@ def _parse_path(text: str, sweep: bool) -> Any:
         return Axis([_parse_path(part, sweep=False) for part in text.split(",")])
     quoted = len(text) > 1 and text[0] == text[-1] and text[0] in "'\""
     return text[1:-1] if quoted else text
+
+
+def _parse_paths(text: str) -> list[str | None]:
+    """A list in brackets. A path in quotes may hold commas."""
+    parts = re.findall(r"""\s*("[^"]*"|'[^']*'|[^,]+?)\s*(?:,|$)""", text[1:-1])
+    return [_parse_path(part, sweep=False) for part in parts]
 
 
 def apply(values: dict[str, Any], overrides: Overrides) -> dict[str, Any]:

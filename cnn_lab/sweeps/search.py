@@ -7,6 +7,7 @@ from typing import Any
 from cnn_lab.report.ranking import REPEATS
 from cnn_lab.runs.folder import RunFolder, migrated
 from cnn_lab.runs.sweep import Search, SweepFolder, Swept, Template
+from cnn_lab.settings import Settings
 from cnn_lab.settings.compose import Composer
 from cnn_lab.settings.hydra_adapter import Axis
 from cnn_lab.settings.overrides import GROUPS, Overrides, apply
@@ -119,8 +120,12 @@ def _store(sweep: SweepFolder, search: Search, number: int, swept: Swept) -> Non
         return
     # Images added since an earlier trial must not give this one another validation set.
     earlier = (run for run in map(sweep.job, range(number)) if run.split_file.is_file())
-    alike = (r for r in earlier if r.read_settings(True).data.selection == settings.data.selection)
+    alike = (run for run in earlier if _split_key(run.read_settings(True)) == _split_key(settings))
     sweep.job(number).create(settings, next((run.read_split() or [] for run in alike), []))
+
+
+def _split_key(settings: Settings) -> object:
+    return settings.data.selection, settings.earlier_runs
 
 
 def _template(search: Search, swept: Swept) -> Template:
@@ -149,8 +154,8 @@ def _tell(study: Any, run: RunFolder, trial: Any) -> bool:
     if result and result.status == "pruned":
         trial.report(best_by_epoch(run).get(result.epochs, 0.0), result.epochs)
         study.tell(trial, state=optuna.trial.TrialState.PRUNED)
-    elif result and result.status == "finished" and result.val:
-        study.tell(trial, result.val[result.metric])
+    elif result and result.status == "finished" and (scores := result.val_to_rank):
+        study.tell(trial, scores[result.metric])
     else:
         study.tell(trial, 0.0)  # the sampler ignores failed trials, and would return to them
     return True

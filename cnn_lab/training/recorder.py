@@ -120,11 +120,14 @@ class FolderRecorder(Recorder):
             if not self._concluded:  # then only the page is lost
                 self._abandon("interrupted", "Interrupted.")
             raise
-        except UserError as error:
-            self._abandon("failed", str(error))
         except Exception as error:
-            self._abandon("failed", _cause(error, self.run))
-            self._append_to_log(traceback.format_exc())
+            if self._concluded:  # the result stands, and only lines and the page are lost
+                self._append_to_log(traceback.format_exc())
+            elif isinstance(error, UserError):
+                self._abandon("failed", str(error))
+            else:
+                self._abandon("failed", _cause(error, self.run))
+                self._append_to_log(traceback.format_exc())
         finally:
             self._reserve.unlink(missing_ok=True)
             for logger in self._loggers:

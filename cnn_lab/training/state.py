@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from cnn_lab.data.features import FeatureTable
+from cnn_lab.data.split import unusual_validation
 from cnn_lab.inference.frozen import FrozenBlocks, cacheable_blocks
 from cnn_lab.inference.views import VIEWS
 from cnn_lab.runs import checkpoints
@@ -80,9 +81,7 @@ class RunState:
             classes=dataset.classes,
             counts=dataset.counts,
             fingerprint=dataset.fingerprint,
-            held_out=dataset.splits["val"].tolist()
-            if (plan.settings.earlier_runs or plan.settings.data.corrections) and not dataset.paths
-            else None,
+            held_out=unusual_validation(dataset, plan.settings.data),
             range_given=earlier.range_given
             if earlier and earlier.classes
             else bool(plan.settings.data.range and not dataset.measured_range),

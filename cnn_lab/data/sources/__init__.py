@@ -28,6 +28,7 @@ def load_dataset(
     task: "Task | None" = None,
     earlier: tuple[Path, ...] = (),
     follow_changes: bool = False,
+    left_out: frozenset[str] = frozenset(),
 ) -> "Dataset":
     """Data to train on. With a run's `recorded` split and `task`, it is exactly that run's data.
 
@@ -49,7 +50,7 @@ def load_dataset(
         listed = files.load_listed(source, data, decoding._replace(range=data.range or "unknown"))
         dataset = split.for_training(listed, data, earlier)
         return dataset if data.range else files.with_one_scale(dataset, source, decoding)
-    dataset = files.load_recorded(source, decoding, recorded, task, follow_changes)
+    dataset = files.load_recorded(source, decoding, recorded, task, follow_changes, left_out)
     return replace(dataset, out_of_fold=split.is_out_of_fold(dataset, data))
 
 
