@@ -217,9 +217,11 @@ def _weak_features(outcome: Outcome) -> Iterator[Finding]:
 def _no_better_than_constant(outcome: Outcome) -> Iterator[Finding]:
     scores, evidence = outcome.scores, outcome.evidence
     if evidence.stuck or (scores and outcome.score <= scores["baseline"] + scores["margin"] / 2):
-        sentence = "The run does no better than a constant answer"
+        sentence = "The run is not clearly better than a constant answer"
         if scores:
-            sentence += f": {outcome.score:.1f}% against {scores['baseline']:.1f}%"
+            sentence += (
+                f": {outcome.score:.1f}% ± {scores['margin']:.1f} against {scores['baseline']:.1f}%"
+            )
         can_go_on = evidence.stuck and outcome.settings.optimizer.type != "lbfgs"
         remedy = {"fix": to_start_learning(evidence)} if can_go_on else _stronger(outcome)
         yield _warning("not_learning", f"{sentence}.", **remedy)

@@ -284,10 +284,12 @@ class FolderRecorder(Recorder):
         network, environment = self.state.classifier.network, plan.environment
         for line, style in describe.opening_lines(plan.settings, plan.dataset, network):
             self._say(line, style)
-        start = f"Resuming at step {steps.start:,} of" if steps.start else "Training"
+        start = f"Training {counted(steps.stop, 'step')}"
+        if steps.start:
+            start = f"Resuming at step {steps.start:,} of {steps.stop:,}"
         self._say(
-            f"{start} {counted(steps.stop, 'step')} in {environment.precision} on "
-            f"{environment.hardware}, threads: {environment.threads}"
+            f"{start} in {environment.precision} on {environment.hardware}, "
+            f"threads: {environment.threads}"
         )
 
     def _save_if_best(self) -> None:
