@@ -74,13 +74,13 @@ def on_copies(pairs: list[tuple[SplitRow, Entry]], near: np.ndarray) -> list[str
         by_digest[entry.digest].append(file)
     copies = sorted(sorted(files) for files in by_digest.values() if len(files) > 1)
     findings = {
-        "Duplicates: {} with copies, kept on one side of a split: {}.": copies,
+        "Duplicates: {} with exact copies: {}.": copies,
         "Conflicting labels: {} with copies that are labelled differently: {}.": [
             files
             for files in copies
             if len({frozenset(map(class_key, file.labels)) for file in files}) > 1
         ],
-        "Near copies: {} with one, kept on the same side of a split: {}.": [
+        "Near copies: {} with one: {}.": [
             [pairs[one][0], pairs[other][0]]
             for other, one in {other: one for one, other in near.tolist()}.items()
             if pairs[one][1].digest != pairs[other][1].digest
