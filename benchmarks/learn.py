@@ -47,7 +47,7 @@ def compare(root, photos):
     run(
         "`experiment=finetune`", "experiment=finetune", f"data.root={root}", "data.val_fraction=0.2"
     )
-    run("`learn` again from nothing", "learn", root)
+    run("`learn` at 280 px", "learn", root, "model.image_size=280")
 
 
 def few(root, photos):
