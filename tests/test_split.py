@@ -158,6 +158,14 @@ def test_a_near_copy_in_another_of_a_few_groups_is_left_out(fold):
     assert patients_on_both_sides(split) == 0
     assert [file.path for file in dataset.skipped] == list(pair - split.keys())
 
+    (trained,) = pair - split.keys()
+    (kept,) = pair & split.keys()
+    site = Path(kept).parent.name
+    shutil.copytree("photos", "before", ignore=shutil.ignore_patterns(site))
+    first = cnn_lab.train(*PHOTOS, "data.root=before", "data.group=folder", "data.val_fraction=0")
+    split, _ = sides(*PHOTOS, "data.group=folder", f"model.init_from={first.path}")
+    assert pair & split.keys() == {trained}
+
 
 @pytest.mark.parametrize(
     ("copy", "words", "training"),

@@ -29,7 +29,7 @@ def for_training(dataset: Dataset, data: DataSettings, earlier: Sequence[Path] =
         )
     if not dataset.counts["train"]:
         raise UserError(f"{dataset.origin} has no labelled images in a train split.")
-    dataset = _without_stray_copies(dataset, data)
+    dataset = _without_stray_copies(dataset, data, was_trained)
     found, own_split = [], dataset.counts["val"] > 0 and not data.train_on_val
     for split in ("test",) if data.folds or not own_split else SCORED:
         if (seen := was_trained[dataset.splits[split]]).any():
@@ -92,12 +92,13 @@ def _draw(
     return held & ~np.isin(groups, groups[trained])
 
 
-def _without_stray_copies(dataset: Dataset, data: DataSettings) -> Dataset:
+def _without_stray_copies(dataset: Dataset, data: DataSettings, trained: np.ndarray) -> Dataset:
     """A few large groups cannot be joined over a copy, so only one of them keeps the picture."""
     if dataset.copy_sets is None:
         return dataset
     test, val, train = (dataset.splits[split] for split in ("test", "val", "train"))
-    rows = np.concatenate([test, val, train])
+    # The first copy stays. After one that an earlier run trained on, no other may be validated.
+    rows = np.concatenate([test, val, train[trained[train]], train[~trained[train]]])
     _, first, sets = np.unique(dataset.copy_sets[rows], return_index=True, return_inverse=True)
     groups = np.array(dataset.group_names(rows))
     stray = rows[groups != groups[first][sets]]
