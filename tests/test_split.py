@@ -202,6 +202,17 @@ def test_an_earlier_runs_training_images_never_validate(key):
     assert validated(folded) and not validated(folded) & trained
 
 
+def test_eval_leaves_out_test_images_that_an_earlier_run_trained_on():
+    draw_photos("old", {"red": 10, "blue": 10})
+    first = cnn_lab.train(*PHOTOS, "data.root=old", "data.val_fraction=0")
+    draw_photos("photos/train", {"red": 10, "blue": 10}, seed=1)
+    draw_photos("photos/test", {"red": 3, "blue": 3}, seed=2)
+    shutil.copytree("old", "photos/test", dirs_exist_ok=True)
+    second = cnn_lab.train(*PHOTOS, f"model.init_from={first.path}")
+    scored = json.loads(cli("eval", second.path, "--json").stdout)
+    assert scored["counts"]["test"] == second.result.counts["test"] == 6
+
+
 def test_data_that_is_not_files_follows_an_earlier_run_too():
     Path("cifar").mkdir()
     records = np.random.default_rng(0).integers(256, size=(100, 3073), dtype=np.uint8)

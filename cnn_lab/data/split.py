@@ -10,7 +10,7 @@ from cnn_lab.data import corrections, notes
 from cnn_lab.data.dataset import Dataset
 from cnn_lab.data.earlier import earlier_sides
 from cnn_lab.data.lots import dealt, drawn, require_groups
-from cnn_lab.runs.result import DROPPED_LEAK, STRAY_COPY, Skipped
+from cnn_lab.runs.result import DROPPED_LEAK, STRAY_COPY, TRAINED_ON, Skipped
 from cnn_lab.runs.split import SCORED
 from cnn_lab.settings.data import DataSettings
 from cnn_lab.system.errors import UserError
@@ -33,9 +33,7 @@ def for_training(dataset: Dataset, data: DataSettings, earlier: Sequence[Path] =
     found, own_split = [], dataset.counts["val"] > 0 and not data.train_on_val
     for split in ("test",) if data.folds or not own_split else SCORED:
         if (seen := was_trained[dataset.splits[split]]).any():
-            dataset = replace(
-                dataset, splits=dataset.splits | {split: dataset.splits[split][~seen]}
-            )
+            dataset = _without(dataset, dataset.splits[split][seen], TRAINED_ON)
             found.append(f"Left out {seen.sum():,} of your {split} images, which were trained on.")
     rows = np.concatenate([dataset.splits["train"], dataset.splits["val"]])
     trained, validated = was_trained[rows], was_validated[rows]

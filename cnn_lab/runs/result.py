@@ -20,6 +20,7 @@ Final scores add `margin`, `baseline`, `classes`, `chose_epoch` and maybe `witho
 """
 STRAY_COPY = "another group has a copy"
 DROPPED_LEAK = "its group or a copy is scored (data.drop_leaks)"
+TRAINED_ON = "an earlier run trained on it"
 
 
 class Skipped(BaseModel):
@@ -146,7 +147,8 @@ class Result(BaseModel):
     @property
     def left_out(self) -> frozenset[str]:
         """The images that were skipped to keep the score honest, and not for a fault of theirs."""
-        return frozenset(s.path for s in self.skipped if s.reason in (STRAY_COPY, DROPPED_LEAK))
+        reasons = STRAY_COPY, DROPPED_LEAK, TRAINED_ON
+        return frozenset(file.path for file in self.skipped if file.reason in reasons)
 
     @property
     def val_to_rank(self) -> Scores | None:
